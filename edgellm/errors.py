@@ -1,0 +1,25 @@
+"""Refusals. Each message names the cause and the way out."""
+
+
+class EdgeLLMError(Exception):
+    """Base of every refusal."""
+
+
+class UnsupportedError(EdgeLLMError):
+    """The model does something that the compiler does not model."""
+
+
+class CheckpointError(EdgeLLMError):
+    """A checkpoint is missing, damaged or at odds with its config."""
+
+
+class BundleError(EdgeLLMError):
+    """A bundle cannot be read or written."""
+
+
+class DeviceError(EdgeLLMError):
+    """The GPU, its driver, NVRTC or TensorRT is missing or failed."""
+
+
+class CompilerError(EdgeLLMError):
+    """A stage of the compiler produced something invalid: a bug in edgellm."""

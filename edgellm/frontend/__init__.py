@@ -1,0 +1,1 @@
+"""From a checkpoint or a loaded model to IR, by tracing the stock transformers code."""

@@ -1,0 +1,89 @@
+"""The cache that a model is given during a trace. It declares each state where the model first touches it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import Cache
+
+from edgellm.errors import UnsupportedError
+from edgellm.frontend.custom_ops import ops
+
+
+class HiddenState:
+    """What a model gets for a recurrent state. Only the delta-rule hook may use it."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise UnsupportedError("a recurrent layer other than Gated DeltaNet")
+
+    def __getitem__(self, index: object) -> NoReturn:
+        self.__getattr__("")
+
+
+class TracingCache(Cache):
+    def __init__(self, capacity: int, past: Tensor, count: Tensor, length: Tensor) -> None:
+        super().__init__(layers=[])
+        # With `record_past`, a layer takes one path for any number of tokens. A zero state is a fresh sequence.
+        hidden: Any = defaultdict(HiddenState)
+        layer = SimpleNamespace(record_past=True, recurrent_states=hidden, conv_states=hidden)
+        self.layers: Any = defaultdict(lambda: layer)
+        self.capacity, self.past, self.count, self.length = capacity, past, count, length
+        self.updated: dict[str, Tensor] = {}
+        self.convolving: list[str] = []  # states that `update_conv_state` announced, until the convolution runs
+
+    def declare(self, name: str, role: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if name in self.updated:
+            raise UnsupportedError(f"a second update of the state {name} in one step")
+        state: Tensor = ops.state(self.past, name=name, role=role, shape=list(shape), dtype=dtype)
+        return state
+
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        return self._append(f"{layer_idx}.keys", key_states), self._append(f"{layer_idx}.values", value_states)
+
+    def _append(self, name: str, new: Tensor) -> Tensor:
+        cache = self.declare(name, "cache", (new.shape[1], self.capacity, new.shape[3]), new.dtype)
+        self.updated[name] = ops.kv_update(cache, new.transpose(1, 2), self.past)
+        return self.updated[name]
+
+    def update_conv_state(self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any) -> Tensor:
+        self.convolving.append(f"{layer_idx}.conv{state_idx or ''}")
+        return conv_states
+
+    def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0, **_: Any) -> Tensor:
+        if not any(recurrent_states is state for state in self.updated.values()):
+            raise UnsupportedError("a recurrent layer other than Gated DeltaNet")
+        return recurrent_states
+
+    def update_indexer(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError("sparse attention that picks its keys with an indexer")
+
+    def has_previous_state(self, *args: Any, **kwargs: Any) -> bool:
+        return True
+
+    def get_seq_length(self, layer_idx: int = 0) -> Any:
+        return ops.shared_past(self.past)
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        return 0  # only masks ask, and theirs comes from `past`
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self.capacity, 0
+
+    def get_max_length(self, layer_idx: int | None = None) -> int:
+        return self.capacity
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def is_sliding(self) -> list[bool]:
+        return [False]
+
+    @property
+    def is_compileable(self) -> bool:
+        return True

@@ -1,0 +1,140 @@
+"""Finds a checkpoint's files, and reads its tensors one at a time under the model's own names."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+from transformers import AutoConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from edgellm.errors import CheckpointError, UnsupportedError
+from edgellm.frontend.skeleton import first_line
+from edgellm.options import MAX_LAYERS
+
+SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+def locate(model: str, patterns: list[str]) -> Path:
+    """The folder of a local checkpoint, or of a hub model once the files matching `patterns` are fetched."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if path.exists():
+        raise CheckpointError(f"{path} is a file. Give the folder that holds config.json and the safetensors weights.")
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:
+        raise CheckpointError(
+            f"{model!r} is not a folder, and could not be fetched from the Hugging Face hub ({first_line(error)}). "
+            "Check the name and the network; a gated model needs `hf auth login`."
+        ) from error
+
+
+def read_config(folder: Path, trust_remote_code: bool) -> Any:
+    path = folder / "config.json"
+    try:
+        raw = json.loads(path.read_bytes())
+        layers = (raw.get("text_config") or raw).get("num_hidden_layers")
+        if isinstance(layers, int) and layers > MAX_LAYERS:
+            raise UnsupportedError(f"{path} has {layers:,} layers; the limit is {MAX_LAYERS:,}.")
+        if "quantization_config" in raw or (folder / "hf_quant_config.json").exists():
+            raise UnsupportedError(f"{folder} is a quantized checkpoint, which is not read yet. Use the float one.")
+        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except UnsupportedError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"Cannot read {path}: {first_line(error)}. Is it a transformers checkpoint?") from error
+
+
+class Checkpoint:
+    """Safetensors files, seen through transformers' conversion mapping. Opening one reads only headers."""
+
+    def __init__(self, folder: Path, model: Any) -> None:
+        self.folder, self.model = folder, model
+        self.files: dict[str, Path] = {}
+        self.stored: dict[str, torch.Tensor] = {}  # on the meta device
+        for path in _weight_files(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    for key in file.keys():  # noqa: SIM118 (not iterable)
+                        self.files[key] = path
+                        self.stored[key] = torch.empty(file.get_slice(key).get_shape(), device="meta")
+            except (OSError, SafetensorError) as error:
+                raise CheckpointError(
+                    f"Cannot read {path}: {first_line(error)}. It may be missing, cut off or a Git LFS pointer; "
+                    "download it again."
+                ) from error
+        self.keys: dict[str, list[tuple[str, str]]] = {}  # first name made -> (stored key, converter's pattern)
+        self.converters: dict[str, Any] = {}
+        self._map_keys()
+        self.origins: dict[str, str] = {}  # name -> first name made with it
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        for first in self.keys:
+            for name, tensor in self._convert(first, meta=True).items():
+                self.origins[name], self.shapes[name] = first, tuple(tensor.shape)
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """Mapped from its file, not copied, unless the model's layout differs from the stored one."""
+        return self._convert(self.origins[name], meta=False)[name]
+
+    def unused(self, names: Iterable[str]) -> list[str]:
+        """The stored tensors that none of `names` is made from."""
+        used = {key for name in names if name in self.origins for key, _ in self.keys[self.origins[name]]}
+        return sorted(self.files.keys() - used)
+
+    def _map_keys(self) -> None:
+        mapping = get_model_conversion_mapping(self.model)
+        renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+        converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+        self.converters = {pattern: entry for entry in converters for pattern in entry.source_patterns}
+        wanted = self.model.state_dict()
+        for key in sorted(self.files, key=dot_natural_key):
+            name, pattern = rename_source_key(key, renamings, converters, self.model.base_model_prefix, wanted)
+            if name not in wanted and key in wanted:
+                name, pattern = key, None
+            if name in wanted:
+                self.keys.setdefault(name, []).append((key, pattern or ""))
+
+    def _convert(self, first: str, meta: bool) -> dict[str, torch.Tensor]:
+        read = self.stored.__getitem__ if meta else self._read
+        key, pattern = self.keys[first][0]
+        if not pattern:
+            return {first: read(key)}
+        converter = copy.deepcopy(self.converters[pattern])
+        for key, pattern in self.keys[first]:
+            converter.add_tensor(first, key, pattern, partial(read, key))
+        try:
+            made = converter.convert(first, model=self.model, config=self.model.config)
+        except Exception as error:
+            raise CheckpointError(
+                f"The tensors in {self.folder} do not make up {first} ({first_line(error)}). Download it again."
+            ) from error
+        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+
+    def _read(self, key: str) -> torch.Tensor:
+        with safe_open(self.files[key], "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(key)
+        return tensor
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / WEIGHTS).exists():
+        return [folder / WEIGHTS]
+    if not (folder / INDEX).exists():
+        raise CheckpointError(
+            f"{folder} has neither {WEIGHTS} nor {INDEX}. Save the model as safetensors, or ask for random weights."
+        )
+    try:
+        return [folder / name for name in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError, TypeError) as error:
+        raise CheckpointError(f"{folder / INDEX} is damaged ({first_line(error)}). Download it again.") from error

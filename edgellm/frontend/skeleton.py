@@ -1,0 +1,89 @@
+"""Skeletons: models whose parameters have a shape and a type but take no memory. Buffers stay real."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from edgellm.errors import UnsupportedError
+
+
+def from_config(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
+    """Buffers and vectors get the values that the model's own seeded initialisation gives them."""
+    try:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(config), dtype=dtype, attn_implementation="eager", trust_remote_code=trust_remote_code
+            )
+    except Exception as error:
+        raise UnsupportedError(
+            f"Unsupported architecture: transformers cannot build a causal language model from this "
+            f"{config.model_type} config ({first_line(error)})."
+        ) from error
+    kept_wide = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+
+    def allocate(name: str, tensor: Tensor) -> Tensor:
+        wide = tensor.is_floating_point() and any(re.search(pattern, name) for pattern in kept_wide)
+        device = "meta" if isinstance(tensor, nn.Parameter) and tensor.ndim > 1 else "cpu"
+        return torch.zeros(tensor.shape, dtype=torch.float32 if wide else tensor.dtype, device=device)
+
+    _replace_tensors(model, allocate)
+    for module in model.modules():
+        module._is_hf_initialized = False
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        model.initialize_weights()
+    _replace_tensors(model, lambda _, tensor: hollow(tensor) if tensor.is_meta else tensor)
+    return model.eval()
+
+
+def from_model(model: Any, dtype: torch.dtype) -> Any:
+    """A copy that keeps the caller's changes to the model, and shares nothing with it."""
+    memo: dict[int, Any] = {id(p): nn.Parameter(hollow(p), requires_grad=False) for p in model.parameters()}
+    memo |= {id(buffer): buffer.detach().cpu().clone() for buffer in model.buffers()}
+    skeleton = copy.deepcopy(model, memo)
+    if dtype != model.dtype:
+        # `Module.to` would round every buffer, RoPE's frequencies among them. Follow `from_pretrained`.
+        stock = tensors_of(from_config(model.config, dtype))
+
+        def retype(name: str, tensor: Tensor) -> Tensor:
+            wanted = stock[name].dtype if name in stock else dtype if tensor.is_floating_point() else tensor.dtype
+            return hollow(tensor, wanted) if isinstance(tensor, nn.Parameter) else tensor.to(wanted)
+
+        _replace_tensors(skeleton, retype)
+    return skeleton.eval()
+
+
+def hollow(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """One element seen at every index. Unlike a meta tensor, it mixes with real buffers in a trace."""
+    return torch.zeros((), dtype=dtype or like.dtype).expand(like.shape)
+
+
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters and buffers under every name that they have."""
+    return dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
+
+
+def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
+    path, _, leaf = name.rpartition(".")
+    setattr(model.get_submodule(path), leaf, tensor)
+
+
+def first_line(error: BaseException) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")[:300]
+
+
+def _replace_tensors(model: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> None:
+    """Tied tensors stay tied."""
+    old, done = tensors_of(model), dict[int, Tensor]()
+    for name, tensor in old.items():
+        if id(tensor) not in done:
+            new = replace(name, tensor)
+            done[id(tensor)] = nn.Parameter(new, requires_grad=False) if isinstance(tensor, nn.Parameter) else new
+        assign(model, name, done[id(tensor)])

@@ -1,0 +1,163 @@
+"""A model to compile, however it was given: a skeleton to trace, and its tensors and tokenizer on demand."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
+
+from edgellm.errors import CheckpointError, EdgeLLMError
+from edgellm.frontend import skeleton
+from edgellm.frontend.checkpoint import INDEX, SMALL_FILES, Checkpoint, locate, read_config
+from edgellm.options import DEFAULT_CONTEXT, DTYPES, Options
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+
+
+class Source:
+    def __init__(self, model: object, options: Options) -> None:
+        self.options = options
+        self.loaded: Any = model if isinstance(model, PreTrainedModel) else None
+        self.checkpoint: Checkpoint | None = None
+        self.folder: Path | None = None
+        if self.loaded is not None:
+            self.name = str(self.loaded.name_or_path)
+            self.dtype = self._choose_dtype(self.loaded.dtype)
+            self.model = skeleton.from_model(self.loaded, getattr(torch, self.dtype))
+            self.folder = _folder_of(self.name)
+        elif isinstance(model, str | os.PathLike):
+            self.folder = locate(os.fspath(model), SMALL_FILES)
+            self.name = str(self.folder) if Path(model).expanduser().is_dir() else str(model)
+            config = read_config(self.folder, options.trust_remote_code)
+            self.dtype = self._choose_dtype(config.dtype or config.get_text_config().dtype or torch.float32)
+            self.model = skeleton.from_config(config, getattr(torch, self.dtype), options.trust_remote_code)
+        else:
+            raise EdgeLLMError(
+                f"Cannot compile a {type(model).__name__}. Give a hub id, a checkpoint folder, or a causal language "
+                "model loaded with transformers."
+            )
+        self.config = self.model.config.get_text_config(decoder=True)
+        self.context = self._choose_context()
+        self.constants: dict[str, torch.Tensor] = {}  # made by the model's code; the trace finds them
+        self._stored_as: dict[str, str] = {}
+
+    def open_weights(self, *, fetch: bool) -> bool:
+        """Read the checkpoint's headers. Without `fetch`, weights that are still on the hub are left there.
+
+        Returns whether they changed the skeleton, which then needs a new trace.
+        """
+        if self.loaded is not None or self.options.random_weights or self.checkpoint or self.folder is None:
+            return False
+        if fetch:
+            locate(self.name, ["model*.safetensors", INDEX])
+        elif str(self.folder) != self.name:
+            return False
+        checkpoint = self.checkpoint = Checkpoint(self.folder, self.model)
+        # As in `from_pretrained`, tensors that are stored twice and differ are not tied, whatever the config says.
+        pairs = [pair for pair in self.model.all_tied_weights_keys.items() if checkpoint.shapes.keys() >= set(pair)]
+        untied = [name for name, other in pairs if not torch.equal(checkpoint.tensor(name), checkpoint.tensor(other))]
+        if untied:
+            self.model = skeleton.from_config(self.model.config, self.model.dtype, self.options.trust_remote_code)
+        for name in untied:
+            skeleton.assign(self.model, name, torch.nn.Parameter(skeleton.hollow(self.model.get_parameter(name))))
+        return bool(untied)
+
+    def bind(self, names: Collection[str]) -> list[str]:
+        """Find each of `names` in the checkpoint, at the right shape. Returns the stored tensors left unused."""
+        if self.checkpoint is None:
+            return []
+        tensors, saved = skeleton.tensors_of(self.model), self.model.state_dict()
+        for name in (name for name in names if name in saved):
+            aliases = [name, *(other for other, tensor in tensors.items() if tensor is tensors[name])]
+            stored = next((alias for alias in aliases if alias in self.checkpoint.shapes), None)
+            if stored is None:
+                raise CheckpointError(f"{self.folder} lacks the tensor {name}. Is the download complete?")
+            if (shape := self.checkpoint.shapes[stored]) != tuple(tensors[name].shape):
+                raise CheckpointError(
+                    f"{stored} in {self.folder} has shape {list(shape)}, but config.json implies "
+                    f"{list(tensors[name].shape)}. Use the config that came with these weights."
+                )
+            self._stored_as[name] = stored
+        return self.checkpoint.unused(self._stored_as.values())
+
+    def is_random(self, name: str) -> bool:
+        """Whether the tensor has no values until the model is loaded."""
+        if not self.options.random_weights or name in self.constants:
+            return False
+        tensor = self.model.get_parameter_or_buffer(name)
+        return isinstance(tensor, torch.nn.Parameter) and tensor.ndim > 1
+
+    def tensor(self, name: str) -> torch.Tensor:
+        """In the type that it is stored in, which may not be the model's."""
+        if name in self.constants:
+            return self.constants[name]
+        if self.checkpoint and name in self._stored_as:
+            return self.checkpoint.tensor(self._stored_as[name])
+        own: torch.Tensor = self.model.get_parameter_or_buffer(name)
+        if self.loaded is not None and isinstance(own, torch.nn.Parameter):
+            own = self.loaded.get_parameter(name)
+            if own.is_meta:
+                raise CheckpointError(f"{name} is on the meta device and has no values. Compile from the folder.")
+        return own.detach()
+
+    def tokenizer(self) -> Any:
+        if self.folder is None or not any((self.folder / name).exists() for name in TOKENIZER_FILES):
+            return None
+        try:
+            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.options.trust_remote_code)
+        except Exception as error:
+            raise CheckpointError(
+                f"Cannot read the tokenizer in {self.folder} ({skeleton.first_line(error)}). Download it again."
+            ) from error
+
+    def generation_defaults(self) -> dict[str, Any]:
+        """The checkpoint's sampling settings, as `generate` takes them."""
+        config = getattr(self.loaded or self.model, "generation_config", None) or GenerationConfig()
+        if self.loaded is None and self.folder and (self.folder / "generation_config.json").exists():
+            try:
+                config = GenerationConfig.from_pretrained(self.folder)
+            except (OSError, ValueError) as error:
+                raise CheckpointError(
+                    f"Cannot read {self.folder / 'generation_config.json'} ({skeleton.first_line(error)})."
+                ) from error
+
+        def setting(name: str, default: Any) -> Any:
+            return default if (value := getattr(config, name, None)) is None else value
+
+        ends = setting("eos_token_id", getattr(self.config, "eos_token_id", None))
+        return {
+            "temperature": setting("temperature", 1.0) if config.do_sample else 0.0,
+            "top_k": setting("top_k", 50) if config.do_sample else 0,
+            "top_p": setting("top_p", 1.0),
+            "repetition_penalty": setting("repetition_penalty", 1.0),
+            "stop_tokens": [] if ends is None else [ends] if isinstance(ends, int) else list(ends),
+        }
+
+    def _choose_dtype(self, own: object) -> str:
+        name = self.options.dtype or str(own).removeprefix("torch.")
+        if name not in DTYPES:
+            raise EdgeLLMError(f"The model's weights are {name}. Pass a dtype: {', '.join(DTYPES)}.")
+        return name
+
+    def _choose_context(self) -> int:
+        names = ("max_position_embeddings", "max_target_positions", "max_seq_len")
+        limit = next((n for name in names if isinstance(n := getattr(self.config, name, None), int) and n > 0), None)
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        if limit and rope.get("rope_type") == "yarn" and rope.get("factor"):
+            limit = max(limit, int(rope["factor"] * rope.get("original_max_position_embeddings", limit)))
+        asked = self.options.max_context
+        if asked and limit and asked > limit:
+            raise EdgeLLMError(f"max_context is {asked:,}, but the model has {limit:,} positions. Ask for no more.")
+        return asked or min(limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+
+
+def _folder_of(name: str) -> Path | None:
+    """Where a loaded model came from, if that is still at hand. Without it the model takes token ids only."""
+    try:
+        return locate(name, SMALL_FILES) if name else None
+    except CheckpointError:
+        return None

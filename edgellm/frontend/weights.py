@@ -1,0 +1,55 @@
+"""Computes the weights that a compiled module needs from the source's tensors, a block of rows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+
+from edgellm.frontend.source import Source
+from edgellm.ir import Module, Value
+from edgellm.ir.graph import ancestors
+from edgellm.reference import to_numpy, torch_dtype
+from edgellm.reference.interpreter import run_node
+
+BLOCK_ELEMENTS = 1 << 24
+
+
+class Weights:
+    def __init__(self, module: Module, source: Source) -> None:
+        self.recipes, self.source = module.recipes, source
+
+    def origins(self, weight: Value) -> set[str]:
+        """The names of the source tensors that `weight` is made from."""
+        if (recipe := self.recipes.get(weight.name)) is None:
+            return {weight.name}
+        leaves = [value for node in ancestors([recipe]) for value in node.inputs if value.producer is None]
+        return {name for leaf in leaves for name in self.origins(leaf)}
+
+    def is_random(self, weight: Value) -> bool:
+        return any(map(self.source.is_random, self.origins(weight)))
+
+    def blocks(self, value: Value) -> Iterator[NDArray[Any]]:
+        """The elements of `value` in order. A join of rows or a cast is never held whole."""
+        value = self._resolve(value)
+        if value.op == "cat" and value.node.attrs["axis"] == 0:
+            for part in value.node.inputs:
+                yield from self.blocks(part)
+        elif value.op in ("cast", "reshape"):
+            yield from (block.astype(value.dtype.numpy, copy=False) for block in self.blocks(value.node[0]))
+        else:
+            whole = torch.atleast_1d(self._compute(value) if value.producer else self.source.tensor(value.name))
+            for rows in whole.split(max(1, BLOCK_ELEMENTS * len(whole) // max(1, whole.numel()))):
+                yield to_numpy(rows.to(torch_dtype(value.dtype)))
+
+    def _resolve(self, value: Value) -> Value:
+        return self.recipes.get(value.name, value) if value.producer is None else value
+
+    def _compute(self, value: Value) -> torch.Tensor:
+        value = self._resolve(value)
+        if value.producer is None:
+            return self.source.tensor(value.name).to("cpu", torch_dtype(value.dtype))
+        operands = [None if operand is None else self._compute(operand) for operand in value.node.operands]
+        return run_node(value.node, operands, {})[value.node.outputs.index(value)]

@@ -1,0 +1,83 @@
+"""Rewriting and copying graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from edgellm.ir.builder import Builder
+from edgellm.ir.graph import Graph, Module, Node, Value, ancestors
+from edgellm.ir.sizes import Polynomial, substitute
+
+
+class Rewriter(Builder):
+    """What a rule builds with. New nodes take the place and the origin of the node being rewritten."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.graph = graph
+        self.uses = graph.uses()  # as before the rewrite; a replacement inherits its original's count
+
+
+Rule = Callable[[Rewriter, Node], Value | Sequence[Value] | None]
+
+
+def rewrite(graph: Graph, rule: Rule) -> int:
+    """Offer each node in turn to `rule`, which may return its replacement. Returns how many were replaced."""
+    builder, count = Rewriter(graph), 0
+    replaced: dict[Value, Value] = {}
+    for node in graph.nodes:
+        node.operands = [value and replaced.get(value, value) for value in node.operands]
+        builder.module, builder.source = node.module, node.source
+        result = rule(builder, node)
+        if result is None:
+            builder.nodes.append(node)
+            continue
+        count += 1
+        for old, new in zip(node.outputs, [result] if isinstance(result, Value) else result, strict=True):
+            assert old.type == new.type, f"a rewrite of {node.op} in {node.place} turned {old.type} into {new.type}"
+            replaced[old] = new
+            builder.uses[new] += builder.uses[old]
+    graph.nodes = builder.nodes
+    graph.outputs = [replaced.get(value, value) for value in graph.outputs]
+    graph.prune()
+    return count
+
+
+def rewrite_module(module: Module, rule: Rule) -> int:
+    return sum(rewrite(graph, rule) for graph in module.walk())
+
+
+def copy_nodes(
+    builder: Builder, nodes: Sequence[Node], values: dict[Value, Value], sizes: Mapping[str, int] | None = None
+) -> None:
+    """Append copies of `nodes`, reading operands from `values` and adding the results to it."""
+    for node in nodes:
+        builder.module, builder.source = node.module, node.source
+        attrs = {name: fix_sizes(attr, sizes) for name, attr in node.attrs.items()} if sizes else node.attrs
+        copy = builder.node(node.op, *(value and values[value] for value in node.operands), **attrs)
+        values.update(zip(node.outputs, copy.outputs, strict=True))
+
+
+def fix_sizes(attr: Any, sizes: Mapping[str, int]) -> Any:
+    if isinstance(attr, tuple):
+        return tuple(fix_sizes(item, sizes) for item in attr)
+    return substitute(attr, sizes) if isinstance(attr, Polynomial) else attr
+
+
+def outline(name: str, parent: Graph, inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+    """A copy of the part of `parent` that lies between `inputs` and `outputs`, in canonical order."""
+    fresh = [Value(value.type, value.name, "input" if value.role == "result" else value.role) for value in inputs]
+    values, builder = dict(zip(inputs, fresh, strict=True)), Builder()
+    copy_nodes(builder, ancestors(outputs, stop=inputs), values)
+    return Graph(name, fresh, builder.nodes, [values[value] for value in outputs], dict(parent.ranges))
+
+
+def boundary(graph: Graph, nodes: Sequence[Node]) -> tuple[list[Value], list[Value]]:
+    """The values that enter and leave a set of nodes, in an order that follows structure alone."""
+    inside = set(nodes)
+    wanted = {value for node in graph.nodes if node not in inside for value in node.inputs} | set(graph.outputs)
+    outputs = [value for node in nodes for value in node.outputs if value in wanted]
+    outer = {value for node in nodes for value in node.inputs if value.producer not in inside}
+    entering = (value for node in ancestors(outputs, stop=outer) for value in node.inputs if value in outer)
+    return list(dict.fromkeys(entering)), outputs

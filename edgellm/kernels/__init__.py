@@ -1,0 +1,1 @@
+"""CUDA C++ kernels and their launch descriptions. NVRTC specialises each for exact shapes and one SM."""

@@ -1,0 +1,207 @@
+// Causal attention over a ring of keys and values, on the tensor cores, with a running softmax.
+//
+// A row is one query head of one token. A block takes 16 * ROW_WARPS rows that share a KV head, so any GQA ratio fills
+// its tiles and K and V are read once for the whole group. VALUE_WARPS warps share each 16 rows: all of them compute
+// the scores, and each keeps a part of the output, which is what lets a head of 512 fit in registers.
+//
+// Prefill has many rows and spends its warps on them. Decode has few, so it spends them on values and also cuts the
+// keys over gridDim.y blocks, of which the last to finish joins the partial results.
+#include "common.cuh"
+
+using T = Element<DTYPE>;
+constexpr int VEC = Vector<T>::SIZE, RATIO = HEADS / KV_HEADS, ROWS = 16 * ROW_WARPS;
+constexpr int KEY_WIDTH = round_up(KEY_SIZE, 2 * VEC), VALUE_WIDTH = round_up(VALUE_SIZE, 16 * VALUE_WARPS);
+constexpr int KEY_STRIDE = KEY_WIDTH + VEC, VALUE_STRIDE = VALUE_WIDTH + VEC;  // padded against bank conflicts
+constexpr int OWN_VALUES = VALUE_WIDTH / VALUE_WARPS, STAGE = KEYS * (KEY_STRIDE + VALUE_STRIDE);
+constexpr int RECORD = VALUE_SIZE + 4;  // a partial result: the weighted values, the largest score, the sum of weights
+constexpr float LOG2E = 1.44269504f;
+
+__device__ inline int first_visible(int position) {
+  return max(WINDOW ? position - WINDOW + 1 : 0, CHUNK ? position - position % max(CHUNK, 1) : 0);
+}
+
+// The positions [begin, end) that this block covers, and how many blocks have any.
+struct Span {
+  int begin, end, blocks;
+  __device__ Span(int past, int first_row, int rows) {
+    const int low = first_visible(past + first_row / RATIO), high = past + (min(first_row + ROWS, rows) - 1) / RATIO + 1;
+    const int share = round_up(ceil_div(high - low, gridDim.y), KEYS);
+    begin = low + blockIdx.y * share, end = min(begin + share, high), blocks = ceil_div(high - low, share);
+  }
+};
+
+// Rows for which `source` gives null, and columns past SIZE, become zero.
+template <int COUNT, int SIZE, int WIDTH, typename F> __device__ inline void load_tile(T* tile, const T* any, F source) {
+  for (int i = threadIdx.x; i < COUNT * WIDTH / VEC; i += THREADS) {
+    const int row = i / (WIDTH / VEC), column = i % (WIDTH / VEC) * VEC;
+    const T* from = source(row);
+    const bool valid = from && column < SIZE;
+    copy_async(tile + row * (WIDTH + VEC) + column, valid ? from + column : any, valid);
+  }
+}
+
+__device__ inline void multiply_keys(float (&scores)[KEYS / 8][4], const T* queries, const T* keys) {
+  const int lane = threadIdx.x % 32;
+  _Pragma("unroll 8") for (int k = 0; k < KEY_WIDTH; k += 2 * VEC) {
+    unsigned a[4], b[4];
+    load_matrices(a, queries + lane % 16 * KEY_STRIDE + k + lane / 16 * VEC);
+    UNROLLED for (int j = 0; j < KEYS / 16; ++j) {
+      load_matrices(b, keys + (j * 16 + lane / 16 * 8 + lane % 8) * KEY_STRIDE + k + lane / 8 % 2 * VEC);
+      mma<T>(scores[2 * j], a, b[0], b[1]);
+      mma<T>(scores[2 * j + 1], a, b[2], b[3]);
+    }
+  }
+}
+
+template <typename E>
+__device__ inline void multiply_values(float (&sums)[OWN_VALUES / 8][4], float (&p)[KEYS / 8][4], const E* values) {
+  const int lane = threadIdx.x % 32;
+  if constexpr (sizeof(E) == 2) {
+    auto pack = [](const float* pair) { return E(pair[0]).bits | (unsigned)E(pair[1]).bits << 16; };
+    UNROLLED for (int j = 0; j < KEYS / 16; ++j) {
+      const unsigned a[4] = {pack(p[2 * j]), pack(p[2 * j] + 2), pack(p[2 * j + 1]), pack(p[2 * j + 1] + 2)};
+      UNROLLED for (int n = 0; n < OWN_VALUES / 16; ++n) {
+        unsigned b[4];
+        load_matrices_transposed(b, values + (j * 16 + lane % 16) * VALUE_STRIDE + n * 16 + lane / 16 * 8);
+        mma<E>(sums[2 * n], a, b[0], b[1]);
+        mma<E>(sums[2 * n + 1], a, b[2], b[3]);
+      }
+    }
+  } else {
+    UNROLLED for (int j = 0; j < KEYS / 8; ++j) {
+      const unsigned a[4] = {__float_as_uint(p[j][0]), __float_as_uint(p[j][2]), __float_as_uint(p[j][1]),
+                             __float_as_uint(p[j][3])};
+      const E* pair = values + (j * 8 + lane % 4 * 2) * VALUE_STRIDE + lane / 4;
+      UNROLLED for (int n = 0; n < OWN_VALUES / 8; ++n)
+        mma<E>(sums[n], a, __float_as_uint(pair[n * 8]), __float_as_uint(pair[VALUE_STRIDE + n * 8]));
+    }
+  }
+}
+
+KERNEL(const T* q, const T* keys, const T* values, const int* past, const float* sinks, T* out, float* records,
+       int* finished, int tokens) {
+  T* queries = (T*)shared_memory();
+  T* stages = queries + ROWS * KEY_STRIDE;
+  const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  const int sequence = blockIdx.z / KV_HEADS, rows = tokens * RATIO;
+  const int tile = gridDim.x - 1 - blockIdx.x, first_row = tile * ROWS;  // the longest rows start first
+  keys += (size_t)blockIdx.z * CAPACITY * KEY_SIZE;
+  values += (size_t)blockIdx.z * CAPACITY * VALUE_SIZE;
+  auto head_of = [&](int row) { return blockIdx.z % KV_HEADS * RATIO + row % RATIO; };
+  auto index_of = [&](int row) { return ((size_t)sequence * tokens + row / RATIO) * HEADS + head_of(row); };
+  release_successor();
+
+  if (SPLIT) {  // only a hint, so a stale length does no harm
+    const Span early(past[sequence], first_row, rows);
+    for (int p = early.begin + threadIdx.x / 2; p < min(early.end, early.begin + KEYS); p += THREADS / 2) {
+      const int size = threadIdx.x % 2 ? VALUE_SIZE : KEY_SIZE;
+      const T* entry = (threadIdx.x % 2 ? values : keys) + (size_t)((unsigned)p % CAPACITY) * size;
+      for (int i = 0; i < size; i += 128 / sizeof(T)) prefetch(entry + i);
+    }
+  }
+  await_inputs();
+  const int start = past[sequence];
+  const Span span(start, first_row, rows);
+  if (span.begin >= span.end) return;
+
+  auto load_stage = [&](int stage, int base) {
+    auto entry = [&](const T* cache, int size, int i) {
+      return base + i < span.end ? cache + (size_t)((unsigned)(base + i) % CAPACITY) * size : nullptr;
+    };
+    T* to = stages + stage * STAGE;
+    load_tile<KEYS, KEY_SIZE, KEY_WIDTH>(to, q, [&](int i) { return entry(keys, KEY_SIZE, i); });
+    load_tile<KEYS, VALUE_SIZE, VALUE_WIDTH>(to + KEYS * KEY_STRIDE, q, [&](int i) { return entry(values, VALUE_SIZE, i); });
+  };
+  load_tile<ROWS, KEY_SIZE, KEY_WIDTH>(
+      queries, q, [&](int i) { return first_row + i < rows ? q + index_of(first_row + i) * KEY_SIZE : nullptr; });
+  load_stage(0, span.begin);
+
+  // A lane holds two rows: half 0 is row g of its warp's 16, and half 1 is row g + 8.
+  const int own_row = warp / VALUE_WARPS * 16 + g, own_value = warp % VALUE_WARPS * OWN_VALUES;
+  float sums[OWN_VALUES / 8][4] = {}, peak[2] = {-1e30f, -1e30f}, mass[2] = {};
+  for (int base = span.begin, stage = 0; base < span.end; base += KEYS, stage = (stage + 1) % STAGES) {
+    await_copies();
+    __syncthreads();
+    if (STAGES > 1 && base + KEYS < span.end) load_stage((stage + 1) % STAGES, base + KEYS);
+    float scores[KEYS / 8][4] = {};
+    multiply_keys(scores, queries + (own_row - g) * KEY_STRIDE, stages + stage * STAGE);
+    UNROLLED for (int half = 0; half < 2; ++half) {
+      const int position = start + (first_row + own_row + 8 * half) / RATIO;
+      const int low = first_visible(position), high = min(position + 1, span.end);
+      float top = peak[half];
+      UNROLLED for (int i = 0; i < KEYS / 4; ++i) {
+        float& s = scores[i / 2][2 * half + i % 2];
+        const int key = base + i / 2 * 8 + 2 * t + i % 2;
+        s = SOFTCAP > 0 ? SOFTCAP * LOG2E * tanhf(s * (SCALE / fmaxf(SOFTCAP, 1e-30f))) : s * (SCALE * LOG2E);
+        s = key >= low && key < high ? s : -INF;
+        top = fmaxf(top, s);
+      }
+      top = warp_reduce<4>(top, Max());
+      const float shrink = exp2f(peak[half] - top);
+      peak[half] = top, mass[half] *= shrink;
+      UNROLLED for (int i = 0; i < KEYS / 4; ++i) {
+        float& s = scores[i / 2][2 * half + i % 2];
+        mass[half] += s = exp2f(s - top);
+      }
+      UNROLLED for (int i = 0; i < OWN_VALUES / 4; ++i) sums[i / 2][2 * half + i % 2] *= shrink;
+    }
+    multiply_values(sums, scores, stages + stage * STAGE + KEYS * KEY_STRIDE + own_value);
+    if (STAGES == 1 && base + KEYS < span.end) {
+      __syncthreads();
+      load_stage(0, base + KEYS);
+    }
+  }
+
+  auto normaliser = [&](int row, float top, float total) {
+    return 1.f / (total + (SINKS ? exp2f(sinks[head_of(row)] * LOG2E - top) : 0.f));
+  };
+  const bool alone = !SPLIT || span.blocks == 1;
+  const int team = blockIdx.z * gridDim.x + tile;
+  auto record = [&](int block, int row) { return records + (((size_t)team * gridDim.y + block) * ROWS + row) * RECORD; };
+  UNROLLED for (int half = 0; half < 2; ++half) {
+    const int local = own_row + 8 * half, row = first_row + local;
+    const float total = warp_reduce<4>(mass[half], Sum());
+    if (row >= rows) continue;
+    const float scale = normaliser(row, peak[half], total);
+    UNROLLED for (int i = 0; i < OWN_VALUES / 4; ++i) {
+      const int column = own_value + i / 2 * 8 + 2 * t + i % 2;
+      const float sum = sums[i / 2][2 * half + i % 2];
+      if (column >= VALUE_SIZE) continue;
+      if (alone) out[index_of(row) * VALUE_SIZE + column] = T(sum * scale);
+      else record(blockIdx.y, local)[column] = sum;
+    }
+    if (!alone && own_value == 0 && t < 2) record(blockIdx.y, local)[VALUE_SIZE + t] = t ? total : peak[half];
+  }
+  if (alone) return;
+
+  __shared__ bool last;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence();
+    last = atomicAdd(finished + team, 1) == span.blocks - 1;
+    if (last) finished[team] = 0, __threadfence();
+  }
+  __syncthreads();
+  if (!last) return;
+  for (int i = threadIdx.x; i < min(ROWS, rows - first_row) * (VALUE_SIZE / 4); i += THREADS) {
+    const int local = i / (VALUE_SIZE / 4), column = i % (VALUE_SIZE / 4) * 4;
+    float top = -1e30f, total = 0.f, sum[4] = {};
+    for (int first = 0; first < span.blocks; first += 10) {  // loads go out in batches, ahead of the arithmetic
+      float4 part[10];
+      float2 weight[10];
+      UNROLLED for (int j = 0; j < 10; ++j) {
+        const float* from = record(min(first + j, span.blocks - 1), local);
+        part[j] = __ldcg((const float4*)(from + column)), weight[j] = __ldcg((const float2*)(from + VALUE_SIZE));
+      }
+      UNROLLED for (int j = 0; j < 10; ++j) {
+        const float higher = fmaxf(top, weight[j].x), shrink = exp2f(top - higher);
+        const float share = first + j < span.blocks ? exp2f(weight[j].x - higher) : 0.f;
+        const float added[4] = {part[j].x, part[j].y, part[j].z, part[j].w};
+        UNROLLED for (int c = 0; c < 4; ++c) sum[c] = sum[c] * shrink + added[c] * share;
+        total = total * shrink + weight[j].y * share, top = higher;
+      }
+    }
+    const float scale = normaliser(first_row + local, top, total);
+    UNROLLED for (int c = 0; c < 4; ++c) out[index_of(first_row + local) * VALUE_SIZE + column + c] = T(sum[c] * scale);
+  }
+}

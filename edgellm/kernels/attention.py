@@ -1,0 +1,112 @@
+"""Launches of attention.cu and rope.cu."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from edgellm.ir import DType, Node, Size
+from edgellm.ir.sizes import ceil_div, evaluate, round_up
+from edgellm.kernels.launch import Blocks, Define, Kernel, Launch, View
+from edgellm.targets import Target
+
+MAX_HEAD_SIZE = 512
+
+
+def attention_launch(node: Node, largest: dict[str, int], target: Target) -> Launch | None:
+    """None for a head size that the kernel does not take."""
+    q, keys, values, attrs = node[0], node[1], node[2], node.attrs
+    (batch, tokens, _, _), (kv_heads, capacity, key_size), value_size = q.shape, map(keys.dim, (1, 2, 3)), values.dim(3)
+    if any(size % 8 or size > MAX_HEAD_SIZE for size in (key_size, value_size)):
+        return None
+    ratio, vector = q.dim(2) // kv_heads, 16 // q.dtype.itemsize
+    decode = tokens == 1
+    value_warps = 4 if decode else ceil_div(value_size, 256)
+    key_stride = round_up(key_size, 2 * vector) + vector
+    value_stride = round_up(value_size, 16 * value_warps) + vector
+    widest = max(key_size, value_size) * q.dtype.itemsize
+    tile_sizes = [n for n in (64, 32, 16) if n * widest <= 16384] or [16]
+    # The first layout that fits, from the fastest down.
+    for stages, row_warps, tile in product((2, 1), (1,) if decode else (4, 2, 1), tile_sizes):
+        shared = (16 * row_warps * key_stride + stages * tile * (key_stride + value_stride)) * q.dtype.itemsize
+        if shared + 16 <= target.shared_memory:
+            break
+    kernel = Kernel.of(
+        "attention",
+        32 * row_warps * value_warps,
+        shared,
+        DTYPE=q.dtype,
+        HEADS=q.dim(2),
+        KV_HEADS=kv_heads,
+        KEY_SIZE=key_size,
+        VALUE_SIZE=value_size,
+        CAPACITY=capacity,
+        WINDOW=attrs["window"],
+        CHUNK=attrs["chunk"],
+        SCALE=float(attrs["scale"]),
+        SOFTCAP=float(attrs["softcap"]),
+        SINKS=node.operands[4] is not None,
+        ROW_WARPS=row_warps,
+        VALUE_WARPS=value_warps,
+        KEYS=tile,
+        STAGES=stages,
+        SPLIT=decode,
+    )
+    teams = kv_heads * ceil_div(ratio, 16)  # of blocks that share their rows, in one sequence's decode step
+    wanted = ceil_div(2 * target.multiprocessors, teams * ceil_div(evaluate(batch, largest), 2))
+    splits = min(wanted, ceil_div(attrs["window"] or attrs["chunk"] or capacity, tile)) if decode else 1
+    return Launch(
+        kernel,
+        (Blocks(tokens * ratio, 16 * row_warps), Blocks(splits), Blocks(batch * kv_heads)),
+        (tokens,),
+        scratch=batch * teams * splits * 16 * (value_size + 4) * 4 if decode else 4,
+        counters=batch * teams,
+    )
+
+
+@dataclass(frozen=True)
+class Heads:
+    """What rope.cu does to one of q, k and v."""
+
+    view: View = View()  # noqa: RUF009 (immutable)
+    heads: int = 0
+    size: int = 0
+    eps: float | None = None  # of its RMS norm, if it has one
+    gain: DType | None = None
+    rotary: int = 0
+
+    def defines(self, name: str) -> dict[str, Define]:
+        own: dict[str, Define] = {
+            "HEADS": self.heads,
+            "SIZE": self.size,
+            "NORM": self.eps is not None,
+            "EPS": float(self.eps or 0),
+            "GAIN_DTYPE": self.gain,
+            "ROTARY": self.rotary,
+        }
+        return self.view.defines(name) | {f"{name}_{key}": value for key, value in own.items()}
+
+
+def rope_launch(
+    dtype: DType, batch: Size, tokens: Size, parts: Sequence[Heads], rope: Node | None, capacity: int
+) -> Launch:
+    """`parts` is q, k and v, or q alone in a layer that reads another's cache. q has no heads if it needs no work."""
+    q, k, v = (*parts, Heads(), Heads())[:3]
+    kernel = Kernel.of(
+        "rope",
+        128,
+        0,
+        DTYPE=dtype,
+        CAPACITY=capacity,
+        ANGLE_DTYPE=rope[1].dtype if rope else None,
+        ANGLES=rope[1].dim(2) if rope else 0,
+        SHARED_ANGLES=rope is not None and rope[1].shape[0] == 1,
+        INTERLEAVED=rope is not None and rope.attrs["interleaved"],
+        **q.defines("Q"),
+        **k.defines("K"),
+        **v.defines("V"),
+    )
+    grid = (Blocks(batch * tokens), Blocks(q.heads + 2 * k.heads, 4))
+    first = 1 if q.heads else 0  # the caches' place among the outputs
+    return Launch(kernel, grid, (tokens,), updates={first: 9, first + 1: 10} if k.heads else {})

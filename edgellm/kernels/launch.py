@@ -1,0 +1,71 @@
+"""How a kernel is specialised and launched."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from edgellm.ir import DType, Size, evaluate
+from edgellm.ir.sizes import ceil_div
+
+Define = float | DType | None
+_CODES = {None: 0, DType.F32: 1, DType.F16: 2, DType.BF16: 3}  # as `Element` in common.cuh reads them
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One .cu file with its constants settled. Only numbers reach its source."""
+
+    name: str
+    defines: tuple[tuple[str, float], ...]
+    threads: int
+    shared: int  # bytes of dynamic shared memory
+
+    @classmethod
+    def of(cls, name: str, threads: int, shared: int = 0, **defines: Define) -> Kernel:
+        numbers = {key: _CODES[v] if v is None or isinstance(v, DType) else v for key, v in defines.items()}
+        return cls(name, tuple(sorted((numbers | {"THREADS": threads}).items())), threads, shared)
+
+    @property
+    def source(self) -> str:
+        lines = [f"#define {key} ({f'{v.hex()}f' if isinstance(v, float) else int(v)})" for key, v in self.defines]
+        return "\n".join([*lines, f'#include "{self.name}.cu"\n'])
+
+
+class Blocks(NamedTuple):
+    """One axis of a grid: enough blocks for `work`, at `each` a block."""
+
+    work: Size
+    each: int = 1
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel's arguments are: its node's operands (null where absent), the outputs that update no operand, the
+    scratch memory and the counters if it asks for them, and then `scalars` as ints."""
+
+    kernel: Kernel
+    grid: tuple[Blocks, ...]
+    scalars: tuple[Size, ...] = ()
+    updates: Mapping[int, int] = field(default_factory=dict)  # output -> the operand that it overwrites
+    scratch: Size = 0  # bytes
+    counters: Size = 0  # int32s, which the kernel finds zero and leaves zero
+
+    def blocks(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return (*(ceil_div(evaluate(work, sizes), each) for work, each in self.grid), 1, 1)[:3]
+
+    def __repr__(self) -> str:
+        return self.kernel.name
+
+
+class View(NamedTuple):
+    """Where [rows, heads, size] lies in a larger tensor, in elements."""
+
+    dtype: DType | None = None
+    offset: int = 0
+    row_stride: int = 0
+    head_stride: int = 0
+
+    def defines(self, name: str) -> dict[str, Define]:
+        return {f"{name}_{key.upper()}": value for key, value in self._asdict().items()}

@@ -1,0 +1,72 @@
+"""Launches of causal_conv.cu, delta_step.cu and delta_chunk.cu."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from edgellm.ir import DType, Node
+from edgellm.ir.sizes import round_up
+from edgellm.kernels.launch import Blocks, Define, Kernel, Launch, View
+
+CONV_TOKENS = 16
+CHUNK = 32
+MAX_DELTA_HEAD_SIZE = 192
+
+
+def conv_launch(node: Node, x: View) -> Launch | None:
+    (batch, tokens, _), (channels, width) = node[0].shape, node[1].type.concrete()
+    if not 2 <= width <= CONV_TOKENS:
+        return None
+    kernel = Kernel.of(
+        "causal_conv",
+        128,
+        0,
+        DTYPE=node[0].dtype,
+        CHANNELS=channels,
+        WIDTH=width,
+        TOKENS=CONV_TOKENS,
+        BIAS=node.operands[2] is not None,
+        SILU=node.attrs["silu"],
+        **x.defines("X"),
+    )
+    return Launch(kernel, (Blocks(channels, 128), Blocks(tokens, CONV_TOKENS), Blocks(batch)), (tokens,), {1: 3})
+
+
+@dataclass(frozen=True)
+class DeltaFusion:
+    """What is done in the kernel around the delta rule itself."""
+
+    views: Mapping[str, View]  # Q, K, V, DECAY, BETA and, with a gated norm, GATE
+    rate: DType | None
+    time_bias: DType | None
+    beta_sigmoid: bool
+    gain: DType | None = None
+    eps: float = 0.0
+
+
+def takes_delta(node: Node) -> bool:
+    return node[2].dim(3) % 4 == 0 and node[0].dim(3) <= MAX_DELTA_HEAD_SIZE and node[2].dim(3) <= 256
+
+
+def delta_launch(node: Node, fusion: DeltaFusion) -> Launch:
+    (batch, tokens, _, _), heads, key_size, value_size = node[2].shape, node[2].dim(2), node[0].dim(3), node[2].dim(3)
+    defines: dict[str, Define] = {
+        "DTYPE": node[2].dtype,
+        "HEADS": heads,
+        "KEY_HEADS": node[0].dim(2),
+        "KEY_SIZE": key_size,
+        "VALUE_SIZE": value_size,
+        "L2NORM": node.attrs["l2norm"],
+        "RATE_DTYPE": fusion.rate,
+        "TIME_BIAS_DTYPE": fusion.time_bias,
+        "BETA_SIGMOID": fusion.beta_sigmoid,
+    }
+    for name, view in {"GATE": View(), **fusion.views}.items():
+        defines |= view.defines(name)
+    if tokens == 1:
+        defines |= {"GATED": "GATE" in fusion.views, "GAIN_DTYPE": fusion.gain, "EPS": float(fusion.eps)}
+        return Launch(Kernel.of("delta_step", 512, 0, **defines), (Blocks(heads), Blocks(batch)), updates={1: 7})
+    shared = 4 * CHUNK * (3 * (round_up(key_size, 16) + 4) + 4 * (CHUNK + 4) + 3)
+    grid = (Blocks(value_size, CHUNK), Blocks(heads), Blocks(batch))
+    return Launch(Kernel.of("delta_chunk", 256, shared, **defines), grid, (tokens,), {1: 7})

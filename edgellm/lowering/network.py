@@ -1,0 +1,105 @@
+"""A thin layer over `INetworkDefinition`, with the constants and shape tensors that converters need."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from edgellm.errors import CompilerError
+from edgellm.ir import DType, Size, Value, symbol
+from edgellm.ir.sizes import terms_of
+from edgellm.lowering.library import TensorRT
+
+Tensor = Any  # ITensor
+_TYPE_NAMES = {DType.F32: "FLOAT", DType.F16: "HALF", DType.BF16: "BF16"}
+
+
+class Network:
+    def __init__(self, tensorrt: TensorRT) -> None:
+        self.tensorrt, self.trt = tensorrt, tensorrt.api
+        self.builder = self.trt.Builder(tensorrt.logger)
+        self.definition = self.builder.create_network(1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        self.scope = ""  # the start of each new layer's name
+        self.constants: dict[str, Any] = {}  # by layer name. TensorRT keeps only a pointer until the build
+        self._axes: dict[Size, tuple[Tensor, int]] = {}
+        self._symbols: dict[str, Tensor] = {}
+
+    def type(self, dtype: DType) -> Any:
+        return getattr(self.trt.DataType, _TYPE_NAMES.get(dtype, dtype.value.upper()))
+
+    def input(self, name: str, value: Value) -> Tensor:
+        tensor = self.definition.add_input(name, self.type(value.dtype), static(value.shape, -1))
+        for axis, size in enumerate(value.shape):
+            if not isinstance(size, int):
+                tensor.set_dimension_name(axis, str(size))  # equal names tell the builder that two axes are equal
+                self._axes.setdefault(size, (tensor, axis))
+        return tensor
+
+    def layer(self, kind: str, *arguments: Any, inputs: Mapping[int, Tensor] | None = None, **settings: Any) -> Any:
+        """`inputs` are the optional ones, by position."""
+        layer = getattr(self.definition, f"add_{kind}")(*arguments)
+        if layer is None:
+            raise CompilerError(f"TensorRT refused a {kind} layer for {self.scope}: {self.tensorrt.take_errors()}")
+        layer.name = f"{self.scope}#{self.definition.num_layers}"
+        for position, tensor in (inputs or {}).items():
+            layer.set_input(position, tensor)
+        for name, setting in settings.items():
+            setattr(layer, name, setting)
+        return layer
+
+    def add(self, kind: str, *arguments: Any, **settings: Any) -> Tensor:
+        return self.layer(kind, *arguments, **settings).get_output(0)
+
+    def constant(self, values: Any, dtype: DType) -> Tensor:
+        array = np.array(values, dtype.numpy)
+        layer = self.layer("constant", array.shape, self.trt.Weights(self.type(dtype), array.ctypes.data, array.size))
+        self.constants[layer.name] = array
+        return layer.get_output(0)
+
+    def cast(self, x: Tensor, dtype: DType) -> Tensor:
+        return x if x.dtype == self.type(dtype) else self.add("cast", x, self.type(dtype))
+
+    def elementwise(self, operation: str, a: Tensor, b: Tensor) -> Tensor:
+        return self.add("elementwise", a, b, getattr(self.trt.ElementWiseOperation, operation))
+
+    def unary(self, operation: str, x: Tensor) -> Tensor:
+        return self.add("unary", x, getattr(self.trt.UnaryOperation, operation))
+
+    def reshape(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
+        if static(shape, -1).count(-1) > 1:
+            return self.add("shuffle", x, inputs={1: self.sizes(shape)}, zero_is_placeholder=False)
+        return self.add("shuffle", x, reshape_dims=static(shape, -1), zero_is_placeholder=False)
+
+    def with_rank(self, x: Tensor, shape: Sequence[Size], rank: int) -> Tensor:
+        """TensorRT broadcasts only between equal ranks."""
+        return x if len(shape) == rank else self.reshape(x, (*[1] * (rank - len(shape)), *shape))
+
+    def slice(self, x: Tensor, start: Sequence[Size], shape: Sequence[Size], stride: Sequence[int]) -> Tensor:
+        varying = {n: self.sizes(sizes) for n, sizes in ((1, start), (2, shape)) if static(sizes, -1) != tuple(sizes)}
+        return self.add("slice", x, static(start, 0), static(shape, 1), stride, inputs=varying)
+
+    def sizes(self, sizes: Sequence[Size]) -> Tensor:
+        """A shape tensor."""
+        parts = [self._size(size) for size in sizes]
+        return parts[0] if len(parts) == 1 else self.add("concatenation", parts, axis=0)
+
+    def _size(self, size: Size) -> Tensor:
+        terms = []
+        for names, coefficient in terms_of(size):
+            factors = [self._symbol(name) for name in names]
+            factors += [self.constant([coefficient], DType.I64)] if coefficient != 1 or not names else []
+            terms.append(reduce(lambda a, b: self.elementwise("PROD", a, b), factors))
+        return reduce(lambda a, b: self.elementwise("SUM", a, b), terms)
+
+    def _symbol(self, name: str) -> Tensor:
+        if name not in self._symbols:
+            tensor, axis = self._axes[symbol(name)]
+            self._symbols[name] = self.add("gather", self.add("shape", tensor), self.constant([axis], DType.I32), 0)
+        return self._symbols[name]
+
+
+def static(sizes: Sequence[Size], unknown: int) -> tuple[int, ...]:
+    return tuple(size if isinstance(size, int) else unknown for size in sizes)

@@ -1,0 +1,155 @@
+"""A compiled model."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import shutil
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgellm.artifacts import Artifacts, cache_folder
+from edgellm.bundle import TOKENIZER, Bundle, replacing
+from edgellm.errors import BundleError, EdgeLLMError
+from edgellm.options import Options, check_choice, check_integer
+from edgellm.plan import Plan
+from edgellm.runtime.device import Device
+from edgellm.runtime.driver import require_gpu
+from edgellm.runtime.session import GpuSession
+from edgellm.sampling import Sampling
+from edgellm.session import Session
+from edgellm.tasks.generate import Generation, Limits, Piece, Request, SharedSession, generate
+from edgellm.tasks.text import Prompt, check_tokens, encode, needs_tokenizer
+
+log = logging.getLogger("edgellm")
+DEVICES = ("cuda", "cpu")
+SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed", "stop", "stop_tokens", "raw")
+
+
+class Model:
+    """Made by `edgellm.compile` and `edgellm.load`. Calls from several threads take turns."""
+
+    def __init__(self, path: Path, device: str) -> None:
+        check_choice("device", device, DEVICES)
+        self.bundle, self.device = Bundle(path), device
+        self.manifest, self.module = self.bundle.manifest, self.bundle.module()
+        self.vocabulary = self.module.graphs["head"].outputs[0].dim(2)
+        self._shared: SharedSession | None = None
+        self._starting = threading.Lock()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the bundle. An earlier bundle at `path` is replaced only once the new one is whole."""
+        if self.bundle.path in Path(path).expanduser().resolve().parents:
+            raise BundleError(f"{path} is inside the bundle itself. Choose another folder.")
+        with replacing(Path(path)) as folder:
+            shutil.copytree(self.bundle.path, folder, dirs_exist_ok=True)
+
+    def generate(self, prompt: Prompt, max_new_tokens: int | None = None, **settings: Any) -> Generation:
+        """Answer one prompt: a string, a list of chat messages, or a list of token ids.
+
+        The settings are `temperature`, `top_k`, `top_p`, `repetition_penalty` and `stop_tokens`, which default to the
+        checkpoint's; `seed`; `stop`, one or more strings; and `raw`, which keeps a string out of the chat template.
+        """
+        return self.generate_batch([prompt], max_new_tokens, **settings)[0]
+
+    def stream(self, prompt: Prompt, max_new_tokens: int | None = None, **settings: Any) -> Iterator[Piece]:
+        """As `generate`, but yields a string for each token. No character is ever split."""
+        requests, sampling = self._prepare([prompt], max_new_tokens, settings)
+        return generate(self.start(), requests, sampling)
+
+    def generate_batch(
+        self, prompts: Sequence[Prompt], max_new_tokens: int | None = None, **settings: Any
+    ) -> list[Generation]:
+        """As `generate`, for prompts of any lengths, `max_batch` at a time."""
+        if isinstance(prompts, str):
+            raise EdgeLLMError("generate_batch takes a list of prompts. For one, call generate.")
+        requests, sampling = self._prepare(prompts, max_new_tokens, settings)
+        shared, size = self.start(), self.manifest.max_batch
+        with shared.lock:
+            for first in range(0, len(requests), size):
+                for _ in generate(shared, requests[first : first + size], replace(sampling, first=first)):
+                    pass
+        return [request.result for request in requests]
+
+    def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
+        """The logits after each token: [len(token_ids), vocabulary]."""
+        tokens, shared = check_tokens(token_ids, self.vocabulary, self.manifest.context), self.start()
+        with shared.lock:
+            return shared.take(None).logits([tokens])[0]
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The checkpoint's transformers tokenizer, or None."""
+        if not (folder := self.bundle.path / TOKENIZER).is_dir():
+            return None
+        from transformers import AutoTokenizer  # slow to import
+
+        try:
+            return AutoTokenizer.from_pretrained(folder)
+        except Exception as error:
+            raise BundleError(f"{folder} is damaged ({error}). Export the bundle again.") from error
+
+    def start(self) -> SharedSession:
+        """Put the model on its device, if it is not there yet."""
+        with self._starting:
+            if self._shared is None or self._shared.closed:
+                self._shared = SharedSession(self._open())
+            return self._shared
+
+    def close(self) -> None:
+        """Free the device's memory now. A later call loads the model again."""
+        with self._starting:
+            if self._shared is not None:
+                self._shared.close()
+
+    def _open(self) -> Session:
+        if self.device == "cpu":
+            from edgellm.reference.session import ReferenceSession  # imports torch
+
+            return ReferenceSession(self.bundle, self.module)
+        gpu = require_gpu('To run the same IR on the CPU reference, pass device="cpu" (--device cpu).')
+        plan = Plan(self.module, gpu.target, self.manifest.kernels, self.manifest.context)
+        plan.check_fit(gpu.memory, gpu.name)
+        return GpuSession(self.bundle, plan, Device(gpu, Artifacts([self.bundle.path, cache_folder()])))
+
+    def _prepare(
+        self, prompts: Sequence[Prompt], max_new_tokens: int | None, given: dict[str, Any]
+    ) -> tuple[list[Request], Sampling]:
+        if unknown := sorted(given.keys() - SETTINGS):
+            raise EdgeLLMError(f"Unknown setting {unknown[0]!r}. The settings are {', '.join(SETTINGS)}.")
+        settings = {"seed": secrets.randbits(64), **self.manifest.generation}
+        settings |= {name: value for name, value in given.items() if value is not None}
+        raw, stop, stop_tokens = settings.pop("raw", False), settings.pop("stop", ()), settings.pop("stop_tokens")
+        stops = [stop] if isinstance(stop, str) else list(stop)
+        if not all(isinstance(text, str) and text for text in stops) or (stops and self.tokenizer is None):
+            raise EdgeLLMError("stop takes strings that are not empty, and needs a tokenizer. For ids, use stop_tokens.")
+        context = self.manifest.context
+        if max_new_tokens is not None:
+            check_integer("max_new_tokens", max_new_tokens, 0, 2**63)
+        limits = Limits(context, context if max_new_tokens is None else max_new_tokens, set(stop_tokens), stops)
+        encoded = [encode(prompt, self.tokenizer, raw) if needs_tokenizer(prompt) else prompt for prompt in prompts]
+        requests = [Request(check_tokens(ids, self.vocabulary, context), limits, self.tokenizer) for ids in encoded]
+        return requests, Sampling(**settings)
+
+
+def compile_model(source: object, target: str, options: Options, device: str, progress: Callable[[str], None] = lambda _: None) -> Model:
+    """Export to a private folder that lives as long as the model. Not in /tmp, which may be held in memory."""
+    from edgellm.pipeline import export  # imports torch
+
+    check_choice("device", device, DEVICES)
+    path = cache_folder() / "unsaved" / uuid.uuid4().hex
+    export(source, target, options, path, progress)
+    model = Model(path, device)
+    weakref.finalize(model, shutil.rmtree, path, ignore_errors=True)
+    log.info(model.manifest.engine_note)
+    return model

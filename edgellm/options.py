@@ -1,0 +1,54 @@
+"""What a compile is asked for, checked before any work starts."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from edgellm.errors import EdgeLLMError
+
+DTYPES = ("float16", "bfloat16", "float32")
+DEFAULT_CONTEXT = 4096
+MAX_BATCH = 256
+MAX_LAYERS = 1024
+
+
+@dataclass(frozen=True)
+class Options:
+    dtype: str | None = None
+    max_context: int | None = None
+    max_batch: int = 1
+    kernels: str = "auto"
+    link: str = "auto"
+    random_weights: bool = False
+    prefill_chunk: int = 512
+    memory: float | None = None  # GiB that the model must fit in
+    trust_remote_code: bool = False
+
+    def __post_init__(self) -> None:
+        check_choice("dtype", self.dtype, (None, *DTYPES))
+        check_choice("kernels", self.kernels, ("auto", "none"))
+        if self.link == "plugin":
+            raise EdgeLLMError('link="plugin" is not available yet. link="split" works with every TensorRT.')
+        check_choice("link", self.link, ("auto", "split"))
+        check_integer("max_batch", self.max_batch, 1, MAX_BATCH)
+        check_integer("prefill_chunk", self.prefill_chunk, 2, 4096)
+        if self.max_context is not None:
+            check_integer("max_context", self.max_context, 2, 2**24)
+        if self.memory is not None and not self.memory > 0:
+            raise EdgeLLMError(f"memory must be a positive number of GiB, not {self.memory!r}.")
+
+
+def refuse_unavailable(**options: object) -> None:
+    for name, value in options.items():
+        if value is not None and not (isinstance(value, int) and value == 0):
+            raise EdgeLLMError(f"{name} is not available yet: this release compiles float language models. Leave it out.")
+
+
+def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:
+    if value not in choices:
+        raise EdgeLLMError(f"{name} must be one of {', '.join(c for c in choices if c)}, not {value!r}.")
+
+
+def check_integer(name: str, value: object, low: int, high: int) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or not low <= value <= high:
+        raise EdgeLLMError(f"{name} must be a whole number from {low:,} to {high:,}, not {value!r}.")

@@ -1,0 +1,76 @@
+"""The passes, in order, and the driver that runs them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from edgellm.errors import CompilerError
+from edgellm.ir import Module
+from edgellm.ir.verify import verify
+from edgellm.passes.activations import fuse_activations
+from edgellm.passes.attention import fuse_attention
+from edgellm.passes.choose_kernels import choose_kernels
+from edgellm.passes.decompose import decompose
+from edgellm.passes.delta_rule import fuse_head_repeat
+from edgellm.passes.fold import fold_constants
+from edgellm.passes.group import group_layers
+from edgellm.passes.head import split_head
+from edgellm.passes.norms import fuse_norms
+from edgellm.passes.partition import partition
+from edgellm.passes.profiles import plan_profiles
+from edgellm.passes.rings import shrink_rings
+from edgellm.passes.rope import fuse_rope
+from edgellm.passes.siblings import fuse_siblings
+from edgellm.passes.simplify import simplify
+from edgellm.passes.specialise import specialise
+from edgellm.targets import Target
+
+Pass = Callable[[Module], int]  # changes the module, and says how many places matched
+
+
+@dataclass(frozen=True)
+class PassReport:
+    name: str
+    matched: int
+    seconds: float
+
+
+def portable_passes() -> list[Pass]:
+    """These depend on no target. A bundle stores their result."""
+    return [
+        simplify,
+        fold_constants,
+        fuse_activations,
+        fuse_norms,
+        fuse_rope,
+        fuse_attention,
+        fuse_head_repeat,
+        fuse_siblings,
+        simplify,
+        fold_constants,
+        shrink_rings,
+        split_head,
+        group_layers,
+    ]
+
+
+def target_passes(target: Target, kernels: str) -> list[Pass]:
+    """These turn stored IR into programs for one GPU. They run again at load, so a bundle outlives its engines."""
+    chosen = [partial(choose_kernels, target=target)] if kernels == "auto" else []
+    return [specialise, *chosen, decompose, partition, plan_profiles]
+
+
+def run_passes(module: Module, passes: Sequence[Pass]) -> list[PassReport]:
+    reports = []
+    for step in passes:
+        name, start = getattr(step, "func", step).__name__, time.perf_counter()
+        matched = step(module)
+        try:
+            verify(module)
+        except CompilerError as error:
+            raise CompilerError(f"After the pass {name}: {error}") from None
+        reports.append(PassReport(name, matched, round(time.perf_counter() - start, 3)))
+    return reports

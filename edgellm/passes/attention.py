@@ -1,0 +1,78 @@
+"""Finds attention: first where a model multiplies it out by hand, then where it is causal and reads a cache."""
+
+from __future__ import annotations
+
+from edgellm.errors import UnsupportedError
+from edgellm.ir import Module, Node, Value
+from edgellm.ir.match import match, matches, scalar, uncast, unrepeat
+from edgellm.ir.rewrite import Rewriter, rewrite_module
+
+MASKED = -1e4  # an additive mask at or below this hides a key
+
+
+def fuse_attention(module: Module) -> int:
+    rewrite_module(module, _written_out)
+    fused = rewrite_module(module, _cached)
+    for graph in module.walk():
+        _check_cache_reads(graph.nodes)
+    return fused
+
+
+def _written_out(b: Rewriter, node: Node) -> Value | None:
+    """softmax(q kᵀ * scale + mask) v, laid out [B, H, S, D]."""
+    if node.op != "matmul" or not (found := match(("matmul", ("softmax", "scores"), "v"), node.output)):
+        return None
+    if node.output.rank != 4 or uncast(node[0]).node.attrs["axis"] != 3:
+        return None
+    for masked in matches(("add", "scores", "mask"), found["scores"]):
+        scores, scale = masked["scores"], 1.0
+        while scores.op in ("mul", "div") and (factor := scalar(scores.node[1])):
+            scale, scores = scale * (factor if scores.op == "mul" else 1 / factor), uncast(scores.node[0])
+        if scores.op != "matmul" or not scores.node[0].rank == scores.node[1].rank == found["v"].rank == 4:
+            continue
+        q, k, v = uncast(scores.node[0]), uncast(b.transpose(uncast(scores.node[1]))), found["v"]
+        if q.dtype is k.dtype is v.dtype and k.shape[:3] == v.shape[:3] and k.shape[0] == q.shape[0]:
+            mixed = b.op("sdpa", b.transpose(q, 1, 2), k, v, masked["mask"], None, scale=scale, softcap=0.0)
+            return b.cast(b.transpose(mixed, 1, 2), node.output.dtype)
+    return None
+
+
+def _cached(b: Rewriter, node: Node) -> Value | None:
+    if node.op != "sdpa" or (mask := _causal_mask(node.operands[3])) is None:
+        return None
+    q, keys, values = node[0], unrepeat(b, node[1], 1), unrepeat(b, node[2], 1)
+    if keys.shape[1] != values.shape[1]:
+        keys, values = node[1], node[2]
+    limits = {name: mask.attrs[name] for name in ("window", "chunk")}
+    return b.op("attention", q, keys, values, mask[0], node.operands[4], **limits, **node.attrs)
+
+
+def _causal_mask(mask: Value | None) -> Node | None:
+    if mask is None:
+        return None
+    if (found := match(("where", "visible", 0.0, "hidden"), mask)) and (scalar(found["hidden"]) or 0) <= MASKED:
+        mask = found["visible"]
+    return mask.node if mask.op == "causal_mask" else None
+
+
+def _check_cache_reads(nodes: list[Node]) -> None:
+    """A cache has a fixed length, with stale entries at its end. Code that takes it for the past alone is wrong."""
+    unmasked: set[Value] = set()  # values that depend on stale entries
+    masks: set[Value] = set()
+    for node in nodes:
+        if node.op == "causal_mask" or (masks.intersection(node.inputs) and not _ends_attention(node)):
+            masks.update(node.outputs)
+        if node.op == "kv_update" or (unmasked.intersection(node.inputs) and not _ends_attention(node)):
+            unmasked.update(node.outputs)
+        if node.op in ("sdpa", "softmax") and unmasked.intersection(node.inputs) and masks.isdisjoint(node.inputs):
+            raise UnsupportedError(f"attention over the cache with a mask of its own in {node.place}")
+
+
+def _ends_attention(node: Node) -> bool:
+    return node.op in ("attention", "sdpa", "softmax") or (node.op == "matmul" and _is_weights(node[0]))
+
+
+def _is_weights(value: Value) -> bool:
+    while value.op in ("cast", "reshape", "slice"):
+        value = value.node[0]
+    return value.op == "softmax"

@@ -1,0 +1,47 @@
+"""Replaces each op that has a kernel, with the work around it that the kernel takes in, by a `kernel` node.
+
+The node keeps the graph that it replaced, which is its meaning. What no kernel takes is left to TensorRT, so there
+is no shape for which a program could lack a kernel at run time.
+"""
+
+from __future__ import annotations
+
+from edgellm.ir import Graph, Module, Node
+from edgellm.ir.graph import ancestors
+from edgellm.ir.rewrite import outline
+from edgellm.passes.kernels.attention import match_attention
+from edgellm.passes.kernels.fusion import Fusion, Scope
+from edgellm.passes.kernels.products import match_product
+from edgellm.passes.kernels.recurrent import match_conv, match_delta
+from edgellm.targets import Target
+
+MATCHERS = (match_attention, match_product, match_conv, match_delta)
+
+
+def choose_kernels(module: Module, target: Target) -> int:
+    return sum(_choose(graph, target) for graph in module.walk())
+
+
+def _choose(graph: Graph, target: Target) -> int:
+    """Goes backwards, so that the largest fusion that ends at a value is found before its parts are."""
+    scope, needed = Scope(graph, target, graph.uses()), set(graph.outputs)
+    chosen: list[Node] = []
+    for node in reversed(graph.nodes):
+        if needed.isdisjoint(node.outputs):
+            continue
+        fusions = next((found for matcher in MATCHERS if (found := matcher(node, scope))), [])
+        chosen += [_kernel_node(fusion, graph) for fusion in fusions]
+        needed.update(value for fusion in fusions or [node] for value in fusion.operands if value)
+        needed.difference_update(value for fusion in fusions for value in fusion.outputs)
+    for kernel in chosen:
+        for value in kernel.outputs:
+            value.producer = kernel
+    if chosen:
+        graph.nodes = ancestors(graph.outputs)
+    return len(chosen)
+
+
+def _kernel_node(fusion: Fusion, graph: Graph) -> Node:
+    body = outline(fusion.launch.kernel.name, graph, [value for value in fusion.operands if value], fusion.outputs)
+    attrs = {"launch": fusion.launch, "graph": body}
+    return Node("kernel", fusion.operands, attrs, fusion.outputs, fusion.origin.module, fusion.origin.source)

@@ -1,0 +1,36 @@
+"""Cuts the output head from the body, so that prefill computes logits for the last token alone."""
+
+from __future__ import annotations
+
+from edgellm.errors import UnsupportedError
+from edgellm.ir import Module, Node
+from edgellm.ir.graph import ancestors
+from edgellm.ir.ops import ELEMENTWISE
+from edgellm.ir.rewrite import outline
+from edgellm.passes.norms import NORMS
+
+
+def split_head(module: Module) -> int:
+    body = module.graphs["body"]
+    logits = body.outputs[0]
+    products = [node for node in ancestors([logits]) if node.op == "linear"]
+    if not products:
+        raise UnsupportedError("no linear output head")
+    hidden = products[-1][0]
+    hidden = hidden.node[0] if hidden.op in NORMS else hidden
+    nodes = ancestors([logits], stop=[hidden])
+    leaves = dict.fromkeys(value for node in nodes for value in node.inputs if not value.producer and value is not hidden)
+    if hidden.shape[:-1] != logits.shape[:-1] or not all(map(_by_token, nodes)) or any(v.role != "weight" for v in leaves):
+        raise UnsupportedError(f"an output head that is not a function of one token's state in {products[-1].place}")
+    head = module.graphs["head"] = outline("head", body, [hidden, *leaves], [logits])
+    head.inputs[0].name = "hidden"
+    body.outputs[0] = hidden
+    body.prune()
+    body.prune_inputs()
+    return 1
+
+
+def _by_token(node: Node) -> bool:
+    if node.op in ("slice", "cat", "softmax"):
+        return bool(node.attrs["axis"] == node.output.rank - 1)
+    return node.op in (*ELEMENTWISE, *NORMS, "linear", "constant", "reshape", "expand")

@@ -1,0 +1,1 @@
+"""For each family of kernels, what it can take from a graph."""

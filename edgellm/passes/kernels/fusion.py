@@ -1,0 +1,83 @@
+"""What a matcher is given and returns, and how it finds an operand inside a larger tensor."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from edgellm.ir import Graph, Node, Value, evaluate
+from edgellm.ir.rewrite import fix_sizes
+from edgellm.kernels.launch import Launch, View
+from edgellm.targets import Target
+
+_PROBE = {"batch": 2, "tokens": 3}
+
+
+@dataclass(frozen=True)
+class Scope:
+    graph: Graph
+    target: Target
+    uses: Counter[Value]
+
+    def sole(self, value: Value) -> Value:
+        """`value` before the reshapes and float casts that led to it, as far as nothing else uses them."""
+        while value.op in ("reshape", "cast") and value.node[0].dtype.is_float and self.uses[value.node[0]] == 1:
+            value = value.node[0]
+        return value
+
+
+@dataclass(frozen=True)
+class Fusion:
+    origin: Node
+    operands: list[Value | None]
+    outputs: list[Value]
+    launch: Launch
+
+
+def locate(value: Value, heads: int, size: int) -> tuple[Value, View]:
+    """The earliest tensor in which `value`, read as [rows, heads, size], lies at fixed strides.
+
+    The chain of slices and reshapes is run on a tensor of element numbers, and the strides are read off the result.
+    """
+    chain: list[Node] = []
+    while _is_view(value):
+        chain.insert(0, value.node)
+        value = value.node[0]
+    for n, node in enumerate(chain):
+        index = _trace_elements(chain[n:]).reshape(-1, heads, size)
+        offset = int(index[0, 0, 0])
+        strides = [int(index[-1, 0, 0] - offset) // max(1, len(index) - 1), int(index[0, 1 % heads, 0] - offset)]
+        row, head, element = np.indices(index.shape, sparse=True)
+        if np.array_equal(index, offset + row * strides[0] + head * strides[1] + element):
+            return node[0], View(node[0].dtype, offset, *strides)
+    whole = chain[-1].output if chain else value
+    return whole, View(whole.dtype, 0, heads * size, size)
+
+
+def _is_view(value: Value) -> bool:
+    if value.op == "cast":
+        return value.node[0].dtype.is_float and value.dtype.itemsize > value.node[0].dtype.itemsize
+    # A cut or a swap of an open axis would give strides that change with its size.
+    if value.op == "slice":
+        attrs = value.node.attrs
+        return all(isinstance(n, int) for n in (value.node[0].shape[attrs["axis"]], attrs["start"], attrs["size"]))
+    if value.op == "permute":
+        opened = [axis for axis, size in enumerate(value.node[0].shape) if not isinstance(size, int)]
+        return all(value.node.attrs["order"][axis] == axis for axis in range(max(opened, default=-1) + 1))
+    return value.op == "reshape"
+
+
+def _trace_elements(chain: list[Node]) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
+    base = chain[0][0].type
+    index = np.arange(evaluate(base.numel, _PROBE)).reshape(base.concrete(_PROBE))
+    for node in chain:
+        attrs = {name: fix_sizes(attr, _PROBE) for name, attr in node.attrs.items()}
+        if node.op == "slice":
+            index = index.take(attrs["start"] + attrs["step"] * np.arange(attrs["size"]), attrs["axis"])
+        elif node.op == "permute":
+            index = index.transpose(attrs["order"])
+        else:
+            index = index.reshape(node.output.type.concrete(_PROBE))
+    return index

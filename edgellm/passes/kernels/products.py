@@ -1,0 +1,99 @@
+"""Products of a few rows, with the norm before them and the activation and residual after."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from edgellm.ir import Node, Value, evaluate, product
+from edgellm.ir.match import last_axis_slice, matches, scalar, uncast
+from edgellm.kernels.products import (
+    ACTIVATIONS,
+    MAX_ROWS,
+    NORMS,
+    Product,
+    fits_norm,
+    grouped_launch,
+    has_aligned_rows,
+    product_launch,
+)
+from edgellm.passes.kernels.fusion import Fusion, Scope
+
+Epilogue = tuple[Value, dict[str, Any]]  # the product's own output, and the fields of `Product` for what follows it
+
+
+def match_product(node: Node, scope: Scope) -> list[Fusion]:
+    out = node.output
+    if not out.dtype.is_float or node.op == "reshape":
+        return []
+    value = scope.sole(out)
+    candidates: list[tuple[Value, Value | None]] = [(value, None)]
+    if value.op == "add" and value.node[0].type == value.node[1].type:
+        # The later operand is the product; the other must not wait for it.
+        a, b = sorted(value.node.inputs, key=lambda v: scope.graph.nodes.index(v.node) if v.producer else -1)
+        candidates = [(scope.sole(b), a)] if scope.uses[b] == 1 else []
+    for result, residual in candidates:
+        core, fields = _gated(result, scope) or _activated(result, scope) or (result, {})
+        if core.op in ("linear", "expert_linear"):
+            return _fuse(core.node, out, residual, fields, scope)
+    return []
+
+
+def _activated(value: Value, scope: Scope) -> Epilogue | None:
+    if value.op in ACTIVATIONS and scope.uses[value.node[0]] == 1:
+        return scope.sole(value.node[0]), {"activation": value.op}
+    for found in matches(("mul", ("tanh", ("div", "x", "cap")), "same"), value):
+        if (cap := scalar(found["cap"])) and cap == scalar(found["same"]) and scope.uses[found["x"]] == 1:
+            return scope.sole(found["x"]), {"activation": "softcap", "cap": cap}
+    return None
+
+
+def _gated(value: Value, scope: Scope) -> Epilogue | None:
+    """activation(one half of a product) * the other half."""
+    for found in matches(("mul", "activated", "up"), value):
+        activated, up = found["activated"], found["up"]
+        if activated.op not in ACTIVATIONS:
+            continue
+        gate = uncast(activated.node[0])
+        (first, first_cut), (second, second_cut) = _half(gate), _half(up)
+        if first is None or first is not second or gate.shape != up.shape:
+            continue
+        exclusive = scope.uses[first] == 2 and all(scope.uses[v] == 1 for v in (activated, gate, up))
+        core = scope.sole(first)
+        if exclusive and core.shape[-1] == first.shape[-1]:
+            return core, {"activation": activated.op, "gated": (first_cut[0], second_cut[0]), "outputs": first_cut[1]}
+    return None
+
+
+def _half(value: Value) -> tuple[Value | None, tuple[int, int]]:
+    cut = last_axis_slice(value.node[0] if value.op == "reshape" else value)
+    return (cut[0], cut[1:3]) if cut and cut[3] == 1 else (None, (0, 0))
+
+
+def _fuse(node: Node, out: Value, residual: Value | None, fields: dict[str, Any], scope: Scope) -> list[Fusion]:
+    x, weight, by_expert = node[0], node[1], node.op == "expert_linear"
+    rows = x.shape[0] if by_expert else product(x.shape[:-1])
+    if weight.role != "weight" or not has_aligned_rows(weight.dim(-1), x.dtype):
+        return []
+    if residual and (by_expert or residual.dtype is not x.dtype):
+        return []
+    largest = evaluate(rows, scope.graph.largest)
+    p = Product(x.dtype, out.dtype, rows, largest, weight.dim(-1), weight.dim(-2), weight.dim(-2), residual=bool(residual))
+    p = replace(p, **fields)
+    if by_expert:
+        p = replace(p, chosen=node[2].dim(1), choices_per_input=node[2].dim(1) // x.dim(1))
+        if largest <= MAX_ROWS:
+            operands = [x, weight, None, None, None, None, node[2]]
+            return [Fusion(node, operands, [out], product_launch(p, scope.target))]
+        launch = grouped_launch(p, weight.dim(0), scope.target) if out is node.output else None
+        return [Fusion(node, list(node.operands), [out], launch)] if launch else []
+    if largest > MAX_ROWS:
+        return []
+    p, affine = replace(p, bias=node.operands[2] is not None), list[Value | None]([None, None])
+    if x.op in NORMS and x.node[0].dtype is x.dtype and all(value.role == "weight" for value in x.node.inputs[1:]):
+        gain, shift = (value and value.dtype for value in x.node.operands[1:])
+        normed = replace(p, norm=x.op, eps=x.node.attrs["eps"], gain=gain, shift=shift)
+        if fits_norm(normed, scope.target) and all(has_aligned_rows(p.inner, t) for t in (gain, shift) if t):
+            p, x, affine = normed, x.node[0], x.node.operands[1:]
+    operands = [x, weight, node.operands[2], *affine, residual, None]
+    return [Fusion(node, operands, [out], product_launch(p, scope.target))]

@@ -1,0 +1,109 @@
+"""Cuts each program at its kernels and layers, and wraps the plain ops between the cuts as `engine` nodes.
+
+Afterwards a program is a flat list of `engine`, `kernel`, `store` and `reshape` nodes; a reshape moves nothing.
+Networks of the same structure are one object, and become one engine.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from edgellm.ir import Builder, Graph, Module, Node, Value, symbol
+from edgellm.ir.graph import ancestors
+from edgellm.ir.ops import updates
+from edgellm.ir.printer import fingerprint
+from edgellm.ir.rewrite import copy_nodes, outline
+
+CUTS = ("kernel", "call", "store")
+
+
+def partition(module: Module) -> int:
+    networks: dict[str, Graph] = {}
+    for graph in list(module.walk()):
+        _Cutter(graph, networks).run()
+    return len(networks)
+
+
+class _Cutter:
+    """Plain ops wait until a cut needs them, which gathers them into the fewest engines."""
+
+    def __init__(self, graph: Graph, networks: dict[str, Graph]) -> None:
+        self.graph, self.networks, self.builder = graph, networks, Builder()
+        self.ready: dict[Value, Value] = {value: value for value in graph.inputs}  # in memory, as the new graph's value
+        self.constant: set[Value] = set()  # depends on no input, so each engine makes its own
+        for node in graph.nodes:
+            if self.constant.issuperset(node.inputs):
+                self.constant.update(node.outputs)
+        self.engines = 0
+
+    def run(self) -> None:
+        for n, node in enumerate(self.graph.nodes):
+            if node.op == "call":
+                # All that a layer does not depend on is done before it, not between it and the next.
+                late = set(node.outputs)
+                for later in self.graph.nodes[n + 1 :]:
+                    if later.op in CUTS or late.intersection(later.inputs):
+                        late.update(later.outputs)
+                ahead = [v for x in self.graph.nodes[n:] if x.op in CUTS for v in x.inputs if v not in late]
+                self._provide(ahead if self._pending(node.inputs) else node.inputs)
+                self._inline(node)
+            elif node.op in CUTS:
+                self._provide([*node.inputs, *self._results_from_old_state(node)])
+                copy_nodes(self.builder, [node], self.ready)
+        self._provide(self.graph.outputs)
+        self.graph.nodes, self.graph.outputs = self.builder.nodes, [self.ready[v] for v in self.graph.outputs]
+
+    def _results_from_old_state(self, cut: Node) -> list[Value]:
+        """These cannot wait, since `cut` overwrites what they are computed from."""
+        states = {cut[index] for index in updates(cut).values()}
+        readers = (x for x in self.graph.nodes if x.op not in (*CUTS, "reshape") and states & set(map(_root, x.inputs)))
+        return [value for node in readers for value in node.outputs]
+
+    def _inline(self, call: Node) -> None:
+        group = call.attrs["graph"]
+        values = {inner: self.ready[outer] for inner, outer in zip(group.inputs, call.inputs, strict=True)}
+        copy_nodes(self.builder, group.nodes, values)
+        self.ready.update({outer: values[inner] for inner, outer in zip(group.outputs, call.outputs, strict=True)})
+        for value in call.outputs:
+            self.ready[value].name = call.module  # lets `verify` find each layer's result
+
+    def _pending(self, values: Sequence[Value]) -> list[Value]:
+        return [root for root in dict.fromkeys(map(_root, values)) if root not in self.ready]
+
+    def _provide(self, values: Sequence[Value]) -> None:
+        if wanted := self._pending(values):
+            self._engine(wanted)
+        for value in values:
+            if value not in self.ready:
+                self.ready[value] = self.builder.reshape(self.ready[_root(value)], value.shape)
+
+    def _engine(self, wanted: list[Value]) -> None:
+        nodes = ancestors(wanted, stop=self.ready)
+        inside = set(nodes)
+        # A result that later work needs too is kept, rather than computed again.
+        waiting = [x for x in self.graph.nodes if x not in inside and x.op != "reshape" and x.output not in self.ready]
+        later = {_root(value) for value in [*(v for node in waiting for v in node.inputs), *self.graph.outputs]}
+        kept = [value for node in nodes for value in node.outputs if value in later and value not in self.constant]
+        outputs = list(dict.fromkeys([*wanted, *kept]))
+        inputs = list(dict.fromkeys(value for node in nodes for value in node.inputs if value in self.ready))
+        inputs += self._size_carriers(nodes, inputs)
+        network = outline(f"{self.graph.name}.{self.engines}", self.graph, inputs, outputs)
+        self.engines += 1
+        self.builder.module, self.builder.source = nodes[-1].module, nodes[-1].source
+        network = self.networks.setdefault(fingerprint(network), network)
+        engine = self.builder.node("engine", *(self.ready[value] for value in inputs), graph=network)
+        self.ready.update(zip(outputs, engine.outputs, strict=True))
+
+    def _size_carriers(self, nodes: list[Node], inputs: list[Value]) -> list[Value]:
+        """A network learns a size from an input that has it as an axis."""
+        used = {name for node in nodes for value in (*node.inputs, *node.outputs) for name in value.type.symbols}
+        if any(node.op == "size" for node in nodes):
+            used |= self.graph.ranges.keys()
+        missing = [name for name in sorted(used) if not any(symbol(name) in value.shape for value in inputs)]
+        return [next(value for value in self.ready if symbol(name) in value.shape) for name in missing]
+
+
+def _root(value: Value) -> Value:
+    while value.op == "reshape":
+        value = value.node[0]
+    return value

@@ -1,0 +1,43 @@
+"""Joins projections of one input within one module (q, k and v; gate and up; GDN's four) into one product."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from edgellm.ir import Graph, Module, Node, Value
+from edgellm.ir.rewrite import Rewriter, rewrite
+
+
+def fuse_siblings(module: Module) -> int:
+    return sum(map(_fuse, module.graphs.values()))
+
+
+def _fuse(graph: Graph) -> int:
+    uses = graph.uses()
+    families: dict[tuple[Value, str], list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        # A weight with another use would be stored twice.
+        if node.op == "linear" and all(value.role == "weight" and uses[value] == 1 for value in node.inputs[1:]):
+            families[node[0], node.module.rpartition(".")[0]].append(node)
+    eldest = {family[0]: (family, parent) for (_, parent), family in families.items() if len(family) > 1}
+    parts: dict[Node, Value] = {}
+
+    def rule(b: Rewriter, node: Node) -> Value | None:
+        if node in eldest:
+            family, parent = eldest[node]
+            b.module = f"{parent}.{'+'.join(member.module.rpartition('.')[2] for member in family)}"
+            joined = b.op("linear", node[0], b.cat([member[1] for member in family], 0), _join_biases(b, family))
+            start = 0
+            for member in family:
+                parts[member] = b.slice(joined, -1, start, member[1].dim(0))
+                start += member[1].dim(0)
+        return parts.get(node)
+
+    rewrite(graph, rule)
+    return len(eldest)
+
+
+def _join_biases(b: Rewriter, family: list[Node]) -> Value | None:
+    if not any(node.operands[2] for node in family):
+        return None
+    return b.cat([node.operands[2] or b.expand(b.constant(0, node[1].dtype), node[1].shape[:1]) for node in family], 0)

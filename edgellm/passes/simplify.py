@@ -1,0 +1,65 @@
+"""Brings equal computations into one form, so that later passes need one pattern for each."""
+
+from __future__ import annotations
+
+from edgellm.ir import DType, Module, Node, Value
+from edgellm.ir.match import scalar
+from edgellm.ir.rewrite import Rewriter, rewrite, rewrite_module
+from edgellm.passes.scopes import layer_of
+
+
+def simplify(module: Module) -> int:
+    count = 0
+    while changed := rewrite_module(module, _simplify) + _merge_duplicates(module):
+        count += changed
+    return count
+
+
+def _simplify(b: Rewriter, node: Node) -> Value | None:
+    if not node.inputs:
+        return None
+    x, out = node.inputs[0], node.output
+    match node.op:
+        case "reshape" if x.op == "reshape" or x.shape == out.shape:
+            return b.reshape(x, out.shape)
+        case "permute" if x.op == "permute":
+            return b.permute(x, node.attrs["order"])
+        case "cast" if x.op == "cast" and x.dtype is DType.F32 and x.node[0].dtype.is_float:
+            return b.cast(x.node[0], out.dtype)
+        case "mul" | "div" if scalar(node[1]) == 1:
+            return x
+        case "matmul":
+            return _matmul(b, x, node[1])
+        case "linear" if x.op == "reshape" and x.node[0].shape[-1:] == x.shape[-1:]:
+            return b.reshape(b.op("linear", x.node[0], *node.operands[1:]), out.shape)
+        case "add":
+            return _bias(b, x, node[1])
+    return None
+
+
+def _matmul(b: Rewriter, x: Value, other: Value) -> Value | None:
+    if x.shape[-1] == 1:
+        return b.mul(x, other)
+    stored = other.node[0] if other.op == "permute" else other
+    return b.op("linear", x, b.transpose(other), None) if stored.role == "weight" and stored.rank == 2 else None
+
+
+def _bias(b: Rewriter, x: Value, bias: Value) -> Value | None:
+    product = x.node[0] if x.op == "reshape" else x
+    if product.op != "linear" or product.node.operands[2] or b.uses[x] > 1 or b.uses[product] > 1:
+        return None
+    if bias.role != "weight" or not bias.shape == x.shape[-1:] == product.shape[-1:]:
+        return None
+    b.module = product.node.module
+    return b.reshape(b.op("linear", product.node[0], product.node[1], bias), x.shape)
+
+
+def _merge_duplicates(module: Module) -> int:
+    """Only within a layer: work shared between layers would make the first unlike the rest."""
+    seen: dict[object, Node] = {}
+
+    def merge(b: Rewriter, node: Node) -> list[Value] | None:
+        first = seen.setdefault((b.graph, layer_of(node), node.op, *node.operands, repr(node.attrs)), node)
+        return None if first is node else first.outputs
+
+    return sum(rewrite(graph, merge) for graph in module.walk())

@@ -1,0 +1,100 @@
+"""A bundle's IR made ready for one target: its programs, their engines and kernels, and the memory they need."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+from edgellm.errors import EdgeLLMError
+from edgellm.ir import Graph, Module, Node, Value
+from edgellm.ir.serialize import from_json, to_json
+from edgellm.kernels.launch import Kernel, Launch
+from edgellm.kernels.sampling import random_kernel, sampling_kernels, scratch_bytes
+from edgellm.memory import Layout, lay_out
+from edgellm.passes import run_passes, target_passes
+from edgellm.passes.profiles import networks_of
+from edgellm.targets import GIB, Target
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In bytes. TensorRT's share of the workspace is an estimate until its engines are loaded."""
+
+    weights: int
+    state: int
+    workspace: int
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.state + self.workspace
+
+
+class Plan:
+    def __init__(self, module: Module, target: Target, kernels: str, context: int) -> None:
+        self.module, self.target, self.context = module, target, context
+        planned = from_json(to_json(module))
+        self.passes = run_passes(planned, target_passes(target, kernels))
+        self.programs = planned.graphs
+        self.networks = networks_of(planned)
+        self.weights = module.inputs("weight")
+        self.states = module.inputs("cache", "recurrent")
+        self.largest = {"batch": 1} | module.graphs["body"].largest
+        self.vocabulary = module.graphs["head"].outputs[0].dim(2)
+
+    @cached_property
+    def launches(self) -> list[tuple[Launch, Graph]]:
+        graphs = self.programs.values()
+        return [(node.attrs["launch"], graph) for graph in graphs for node in graph.nodes if node.op == "kernel"]
+
+    def kernels(self, random_weights: list[str]) -> list[Kernel]:
+        """Every kernel that loading and generating will launch."""
+        fills = (random_kernel(self.weights[name].dtype) for name in random_weights)
+        own = (launch.kernel for launch, _ in self.launches)
+        return list(dict.fromkeys([*own, *sampling_kernels(self.vocabulary, self.context), *fills]))
+
+    @cached_property
+    def layouts(self) -> dict[str, Layout]:
+        return {name: lay_out(graph) for name, graph in self.programs.items()}
+
+    @cached_property
+    def groups(self) -> dict[Graph, list[Node]]:
+        """Each group's graph, and the layers that call it."""
+        groups = defaultdict(list)
+        for node in self.module.graphs["body"].nodes:
+            if node.op == "call":
+                groups[node.attrs["graph"]].append(node)
+        return dict(groups)
+
+    @cached_property
+    def memory(self) -> Memory:
+        ends = sum(max(g.outputs[0].type.nbytes(g.largest) for name, g in self.programs.items() if name.startswith(kinds))
+                   for kinds in (("prefill", "decode"), "head"))  # fmt: skip
+        workspace = (
+            ends
+            + max(layout.size for layout in self.layouts.values())
+            + max(lay_out(network).size for network in self.networks)
+            + self.largest["batch"] * (scratch_bytes(self.vocabulary) + self.vocabulary)
+        )
+        return Memory(sum(value.type.nbytes() for value in self.weights.values()), self._state(self.context), workspace)
+
+    def check_fit(self, available: int, where: str) -> None:
+        memory = self.memory
+        if memory.total <= available:
+            return
+        room = available - memory.weights - memory.workspace
+        context = bisect_right(range(self.context), room, key=self._state) - 1
+        way_out = f"A max_context of {context:,} would fit." if context >= 2 else "No context is short enough."
+        raise EdgeLLMError(
+            f"The model needs {memory.total / GIB:.2f} GiB at {self.context:,} tokens ({memory.weights / GIB:.2f} for "
+            f"weights, {memory.state / GIB:.2f} for state, {memory.workspace / GIB:.2f} for workspace), and {where} "
+            f"has {available / GIB:.2f}. {way_out}"
+        )
+
+    def _state(self, context: int) -> int:
+        def size(state: Value) -> int:
+            whole = state.type.nbytes(self.largest)
+            return whole // state.dim(2) * min(state.dim(2), context) if state.role == "cache" else whole
+
+        return sum(map(size, self.states.values()))

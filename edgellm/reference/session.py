@@ -1,0 +1,95 @@
+"""A bundle's IR run on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from edgellm.bundle import Bundle
+from edgellm.ir import Graph, Module, Node
+from edgellm.noise import random_weight
+from edgellm.reference.interpreter import run
+from edgellm.reference.tensors import from_numpy, to_numpy, torch_dtype
+from edgellm.sampling import Sampling, pick
+from edgellm.session import Observer
+
+
+class ReferenceSession:
+    def __init__(self, bundle: Bundle, module: Module) -> None:
+        self.body, self.head, self.context = module.graphs["body"], module.graphs["head"], bundle.manifest.context
+        weights = module.inputs("weight")
+        arrays = bundle.weights(weights.values())
+        arrays |= {name: random_weight(weights[name]) for name in bundle.manifest.random_weights}
+        self.weights = {name: from_numpy(array) for name, array in arrays.items()}
+        self.states = [value for value in self.body.inputs if value.is_state]
+
+    def decode(self, prompts: Sequence[list[int]], sampling: Sampling, steps: int) -> Iterator[list[int]]:
+        texts = [list(prompt) for prompt in prompts]
+        states, hidden = self._prefill(texts)
+        last = torch.cat([rows[:, -1:] for rows in hidden])
+        for step in range(steps):
+            if step:
+                last = self._step(states, texts)
+            logits = self._logits(last)
+            tokens = [pick(row[0], text, sampling, n) for n, (row, text) in enumerate(zip(logits, texts, strict=True))]
+            yield tokens
+            # A sequence at the end of the context idles there while others go on.
+            texts = [[*text[: self.context - 1], max(token, 0)] for text, token in zip(texts, tokens, strict=True)]
+
+    def logits(
+        self, texts: Sequence[list[int]], stepwise: int = 0, observe: Observer | None = None
+    ) -> list[NDArray[Any]]:
+        states, hidden = self._prefill([text[: len(text) - stepwise] for text in texts], observe)
+        for left in reversed(range(stepwise)):
+            rows = self._step(states, [text[: len(text) - left] for text in texts])
+            hidden = [torch.cat([before, row[None]], 1) for before, row in zip(hidden, rows, strict=True)]
+        return [self._logits(rows)[0] for rows in hidden]
+
+    def close(self) -> None:
+        self.weights = {}
+
+    def _prefill(
+        self, texts: Sequence[list[int]], observe: Observer | None = None
+    ) -> tuple[dict[str, Tensor], list[Tensor]]:
+        chunk, states, hidden = self.body.ranges["tokens"].max, [], []
+        for text in texts:
+            state = {v.name: torch.zeros(v.type.concrete({"batch": 1}), dtype=torch_dtype(v.dtype)) for v in self.states}
+            starts = range(0, len(text), chunk)
+            hidden.append(torch.cat([self._body(state, [text[n : n + chunk]], [n], [len(text)], observe) for n in starts], 1))
+            states.append(state)
+        return {v.name: torch.cat([state[v.name] for state in states]) for v in self.states}, hidden
+
+    def _step(self, states: dict[str, Tensor], texts: Sequence[list[int]]) -> Tensor:
+        lengths = [len(text) for text in texts]
+        return self._body(states, [text[-1:] for text in texts], [n - 1 for n in lengths], lengths)
+
+    def _body(
+        self,
+        states: dict[str, Tensor],
+        tokens: list[list[int]],
+        past: list[int],
+        length: list[int],
+        observe: Observer | None = None,
+    ) -> Tensor:
+        def report(node: Node, results: Sequence[Tensor]) -> None:
+            for result in results if observe and node.op == "call" else ():
+                assert observe is not None
+                observe(node.module, to_numpy(result))
+
+        given = {"tokens": tokens, "past": past, "count": [len(row) for row in tokens], "length": length}
+        inputs = states | {name: torch.tensor(values, dtype=torch.int32) for name, values in given.items()}
+        hidden, *updated = self._run(self.body, inputs, inputs["tokens"], report)
+        states.update(zip(list(states), updated, strict=True))
+        return hidden
+
+    def _logits(self, hidden: Tensor) -> NDArray[Any]:
+        return to_numpy(self._run(self.head, {"hidden": hidden}, hidden)[0])
+
+    def _run(self, graph: Graph, inputs: dict[str, Tensor], like: Tensor, report: Any = None) -> list[Tensor]:
+        arguments = [(self.weights if value.role == "weight" else inputs)[value.name] for value in graph.inputs]
+        with torch.no_grad():
+            return run(graph, arguments, {"batch": like.shape[0], "tokens": like.shape[1]}, report)

@@ -1,0 +1,157 @@
+"""One stream on the GPU, and everything that was allocated, loaded or captured for it."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cuda
+from numpy.typing import NDArray
+
+from edgellm.artifacts import Artifacts
+from edgellm.errors import DeviceError
+from edgellm.ir import Graph
+from edgellm.kernels.launch import Kernel
+from edgellm.kernels.nvrtc import compile_kernel, cubin_key
+from edgellm.lowering.library import find_tensorrt
+from edgellm.runtime.driver import Gpu, call
+from edgellm.runtime.engine import Engine
+from edgellm.targets import GIB
+
+Argument = ctypes.c_uint64 | ctypes.c_int | ctypes.c_uint | ctypes.c_float
+
+
+class Device:
+    """Work is queued in order. Every method but `close` must be called inside `current()`."""
+
+    def __init__(self, gpu: Gpu, artifacts: Artifacts) -> None:
+        self.target, self.artifacts = gpu.target, artifacts
+        self._owned = ExitStack()
+        self._handle = call("cuDeviceGet", 0)
+        self._context = call("cuDevicePrimaryCtxRetain", self._handle)
+        self._functions: dict[Kernel, Any] = {}
+        self._graphs: dict[Hashable, Any] = {}
+        self._follows_kernel = False
+        with self.current():
+            self.stream = self._own("cuStreamDestroy", call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        call("cuCtxPushCurrent", self._context)
+        try:
+            yield
+        finally:
+            call("cuCtxPopCurrent")
+
+    def close(self) -> None:
+        with self.current():
+            cuda.cuStreamSynchronize(self.stream)
+            self._owned.close()
+        call("cuDevicePrimaryCtxRelease", self._handle)
+
+    def free_memory(self) -> int:
+        return int(call("cuMemGetInfo")[0])
+
+    def allocate(self, size: int) -> int:
+        """Zeroed."""
+        try:
+            address = int(self._own("cuMemFree", call("cuMemAlloc", max(size, 1))))
+        except DeviceError as error:
+            raise DeviceError(
+                f"The GPU could not give {size / GIB:.2f} GiB more, with {self.free_memory() / GIB:.2f} free ({error}) "
+                "Close other programs, or compile with a smaller max_context or max_batch."
+            ) from error
+        self.zero(address, size)
+        return address
+
+    def allocate_shared(self, count: int) -> tuple[NDArray[np.int32], int]:
+        """Host memory that kernels can write: as an array, and at its address on the GPU."""
+        host = self._own("cuMemFreeHost", call("cuMemHostAlloc", 4 * count, cuda.CU_MEMHOSTALLOC_DEVICEMAP))
+        array = np.ctypeslib.as_array((ctypes.c_int32 * count).from_address(host))
+        return array, int(call("cuMemHostGetDevicePointer", host, 0))
+
+    def zero(self, address: int, size: int) -> None:
+        self._queue("cuMemsetD8Async", address, 0, size)
+
+    def copy(self, to: int, source: int, size: int) -> None:
+        self._queue("cuMemcpyDtoDAsync", to, source, size)
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        """The driver stages pageable memory before it returns, so `array` may then be dropped."""
+        array = np.ascontiguousarray(array)
+        self._queue("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes)
+
+    def download(self, address: int, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
+        array = np.empty(shape, dtype)
+        self._queue("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes)
+        call("cuStreamSynchronize", self.stream)
+        return array
+
+    def event(self) -> Any:
+        return self._own("cuEventDestroy", call("cuEventCreate", cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+    def record(self, event: Any) -> None:
+        self._queue("cuEventRecord", event)
+
+    def wait(self, event: Any) -> None:
+        call("cuEventSynchronize", event)
+
+    def load_engine(self, network: Graph) -> Engine:
+        engine = Engine(network, find_tensorrt(gpu_present=True), self.target, self.artifacts)
+        self._owned.callback(engine.close)
+        return engine
+
+    def enqueue(self, engine: Engine, sizes: dict[str, int], addresses: Sequence[int], workspace: int) -> None:
+        self._follows_kernel = False
+        engine.enqueue(sizes, addresses, workspace, int(self.stream))
+
+    def load_kernel(self, kernel: Kernel) -> None:
+        key, build = cubin_key(kernel, self.target), partial(compile_kernel, kernel, self.target)
+        status, module = cuda.cuModuleLoadData(self.artifacts.get(key, "cubin", build))
+        if status != cuda.CUresult.CUDA_SUCCESS:  # from an NVRTC newer than this driver
+            module = call("cuModuleLoadData", self.artifacts.rebuild(key, "cubin", build))
+        function = call("cuModuleGetFunction", self._own("cuModuleUnload", module), b"run")
+        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        call("cuFuncSetAttribute", function, limit, kernel.shared)
+        self._functions[kernel] = function
+
+    def launch(self, kernel: Kernel, grid: Sequence[int], arguments: Sequence[Argument]) -> None:
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+        config.sharedMemBytes, config.hStream = kernel.shared, self.stream
+        if self._follows_kernel and self.target.dependent_launch:
+            early = cuda.CUlaunchAttribute()
+            early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [early], 1
+        pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        call("cuLaunchKernelEx", config, self._functions[kernel], ctypes.addressof(pointers), 0)
+        self._follows_kernel = True
+
+    def replay(self, key: Hashable, work: Callable[[], object]) -> None:
+        """Queue `work` as one CUDA graph. The first call runs it directly, as TensorRT needs before a capture."""
+        if key in self._graphs:
+            self._queue("cuGraphLaunch", self._graphs[key])
+            return
+        work()
+        self._follows_kernel = False
+        call("cuStreamBeginCapture", self.stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            work()
+        finally:
+            self._follows_kernel = False
+            graph = self._own("cuGraphDestroy", call("cuStreamEndCapture", self.stream))
+        self._graphs[key] = self._own("cuGraphExecDestroy", call("cuGraphInstantiate", graph, 0))
+
+    def _queue(self, name: str, *arguments: Any) -> None:
+        self._follows_kernel = False
+        call(name, *arguments, self.stream)
+
+    def _own(self, destructor: str, handle: Any) -> Any:
+        self._owned.callback(getattr(cuda, destructor), handle)
+        return handle

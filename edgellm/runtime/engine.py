@@ -1,0 +1,80 @@
+"""A loaded TensorRT engine. Its weights are inputs, so one engine serves every layer of a group."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from edgellm.artifacts import Artifacts
+from edgellm.errors import DeviceError
+from edgellm.ir import Graph
+from edgellm.lowering.build import build_engine, engine_key, input_name, output_name
+from edgellm.lowering.library import TensorRT
+from edgellm.targets import Target
+
+
+class Engine:
+    def __init__(self, network: Graph, tensorrt: TensorRT, target: Target, artifacts: Artifacts) -> None:
+        self.network, self.tensorrt, self.artifacts = network, tensorrt, artifacts
+        self.key, build = engine_key(network, tensorrt, target), partial(build_engine, network, tensorrt, None)
+        self._names = [*map(input_name, range(len(network.inputs))), *map(output_name, range(len(network.outputs)))]
+        # A captured graph may read a context's memory, so each shape keeps a context of its own.
+        self._contexts: dict[tuple[int, ...], Any] = {}
+        self._config = self._jit_cache = None
+        with tensorrt.lock:
+            self._runtime = tensorrt.api.Runtime(tensorrt.logger)
+            self._engine = self._runtime.deserialize_cuda_engine(artifacts.get(self.key, "engine", build))
+            if self._engine is None:  # built for another GPU of this architecture, or another platform
+                tensorrt.take_errors()
+                self._engine = self._runtime.deserialize_cuda_engine(artifacts.rebuild(self.key, "engine", build))
+            self._require(self._engine is not None, "load")
+        self.workspace_size: int = self._engine.device_memory_size_v2
+
+    def enqueue(self, sizes: dict[str, int], addresses: Sequence[int], workspace: int, stream: int) -> None:
+        """`addresses` are those of the inputs and then the outputs."""
+        shape = tuple(sizes[name] for name in self.network.ranges)
+        with self.tensorrt.lock:
+            if new := shape not in self._contexts:
+                self._contexts[shape] = self._make_context(sizes, workspace)
+            context = self._contexts[shape]
+            for name, address in zip(self._names, addresses, strict=True):
+                self._require(context.set_tensor_address(name, address), "bind")
+            self._require(context.execute_async_v3(stream), "run")
+        if new and self._jit_cache is not None:
+            self.artifacts.store(self.key, "jit", bytes(self._jit_cache.serialize()))
+
+    def close(self) -> None:
+        self._contexts.clear()
+        self._config = self._jit_cache = None
+        self._engine = self._runtime = None
+
+    def _make_context(self, sizes: dict[str, int], workspace: int) -> Any:
+        managed = self.tensorrt.api.ExecutionContextAllocationStrategy.USER_MANAGED
+        context = self._engine.create_execution_context(self._rtx_config(managed) if self.tensorrt.is_rtx else managed)
+        self._require(context is not None, "prepare")
+        context.set_device_memory(workspace, self.workspace_size)
+        for n, value in enumerate(self.network.inputs):
+            if value.type.symbols:
+                self._require(context.set_input_shape(input_name(n), value.type.concrete(sizes)), "size")
+        return context
+
+    def _rtx_config(self, allocation: Any) -> Any:
+        """TensorRT-RTX finishes its kernels here. Left lazy, it would start on slow ones, which a graph would keep."""
+        if self._config is None:
+            config = self._engine.create_runtime_config()
+            config.set_execution_context_allocation_strategy(allocation)
+            eager = self.tensorrt.api.DynamicShapesKernelSpecializationStrategy.EAGER
+            config.dynamic_shapes_kernel_specialization_strategy = eager
+            cache = config.create_runtime_cache()
+            if (saved := self.artifacts.find(self.key, "jit")) and not cache.deserialize(saved):
+                cache.reset()
+            config.set_runtime_cache(cache)
+            self._config, self._jit_cache = config, cache
+        return self._config
+
+    def _require(self, succeeded: bool, verb: str) -> None:
+        if not succeeded:
+            raise DeviceError(
+                f"{self.tensorrt.name} could not {verb} the engine {self.network.name}: {self.tensorrt.take_errors()}"
+            )

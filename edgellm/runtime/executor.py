@@ -1,0 +1,60 @@
+"""Queues a program's engines, kernels and copies, each with its addresses."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Iterable, Mapping
+
+from edgellm.ir import Graph, Node, Value, evaluate
+from edgellm.memory import Layout
+from edgellm.runtime.device import Argument, Device
+from edgellm.session import Observer
+
+
+class Executor:
+    """Programs run one after another, so they share one arena and one TensorRT workspace."""
+
+    def __init__(self, device: Device, programs: Mapping[str, Graph], layouts: Mapping[str, Layout]) -> None:
+        self.device, self.programs, self.layouts = device, programs, layouts
+        steps = [(node, graph) for graph in programs.values() for node in graph.nodes]
+        networks = dict.fromkeys(node.attrs["graph"] for node, _ in steps if node.op == "engine")
+        self.engines = {network: device.load_engine(network) for network in networks}
+        counters = [evaluate(node.attrs["launch"].counters, g.largest) for node, g in steps if node.op == "kernel"]
+        self.arena = device.allocate(max(layout.size for layout in layouts.values()))
+        self.workspace = device.allocate(max((engine.workspace_size for engine in self.engines.values()), default=0))
+        self.counters = device.allocate(4 * max(counters, default=0))
+
+    def run(
+        self, name: str, sizes: dict[str, int], inputs: Mapping[str, int], output: int, observe: Observer | None = None
+    ) -> list[int]:
+        """`inputs` gives each input's address by name, and `output` that of the first output. Returns those of all."""
+        graph, layout = self.programs[name], self.layouts[name]
+        homes = {value: self.arena + offset for value, offset in layout.offsets.items()}
+        homes |= {value: inputs[value.name] for value in graph.inputs} | {layout.homes[graph.outputs[0]]: output}
+
+        def addresses(values: Iterable[Value | None]) -> list[int]:
+            return [homes[layout.homes[value]] if value else 0 for value in values]
+
+        for node in graph.nodes:
+            operands, results = addresses(node.operands), addresses(node.outputs)
+            if node.op == "engine":
+                self.device.enqueue(self.engines[node.attrs["graph"]], sizes, operands + results, self.workspace)
+            elif node.op == "store":
+                self.device.copy(operands[0], operands[1], node.output.type.nbytes(sizes))
+            elif node.op == "kernel":
+                self._launch(node, sizes, operands, results, self.arena + layout.scratch)
+            for value, address in zip(node.outputs, results, strict=True):
+                if observe and value.name and not layout.homes[value].is_state:
+                    observe(value.name, self.device.download(address, value.type.concrete(sizes), value.dtype.numpy))
+        return addresses(graph.outputs)
+
+    def _launch(self, node: Node, sizes: dict[str, int], operands: list[int], results: list[int], scratch: int) -> None:
+        launch = node.attrs["launch"]
+        addresses = operands + [address for n, address in enumerate(results) if n not in launch.updates]
+        addresses += [scratch] * (launch.scratch != 0) + [self.counters] * (launch.counters != 0)
+        scalars = [evaluate(size, sizes) for size in launch.scalars]
+        self.device.launch(launch.kernel, launch.blocks(sizes), pack(addresses, scalars))
+
+
+def pack(addresses: Iterable[int], scalars: Iterable[int] = ()) -> list[Argument]:
+    return [*map(ctypes.c_uint64, addresses), *map(ctypes.c_int, scalars)]

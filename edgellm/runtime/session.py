@@ -1,0 +1,180 @@
+"""A bundle on the GPU: weights held once, state allocated up front, and one CUDA graph for each kind of step."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgellm.bundle import Bundle
+from edgellm.ir import Value, evaluate
+from edgellm.ir.sizes import round_up
+from edgellm.kernels.sampling import random_kernel
+from edgellm.memory import ALIGNMENT
+from edgellm.noise import weight_noise
+from edgellm.plan import Plan
+from edgellm.runtime.device import Device
+from edgellm.runtime.executor import Executor
+from edgellm.runtime.sampler import Sampler
+from edgellm.sampling import NOT_FINITE, Sampling
+from edgellm.session import Observer
+
+log = logging.getLogger("edgellm")
+_FLOAT = np.dtype(np.float32)
+
+
+def padded_length(tokens: int) -> int:
+    """Prefill runs at few lengths, since each needs its own graph and, on TensorRT-RTX, its own kernels."""
+    return round_up(tokens, 16 if tokens <= 16 else 64 if tokens <= 256 else 128)
+
+
+class GpuSession:
+    def __init__(self, bundle: Bundle, plan: Plan, device: Device) -> None:
+        self.plan, self.device = plan, device
+        try:
+            with device.current():
+                self._load(bundle)
+        except BaseException:
+            device.close()
+            raise
+
+    def _load(self, bundle: Bundle) -> None:
+        plan, device, batch = self.plan, self.device, self.plan.largest["batch"]
+        stored = bundle.weights(plan.weights.values())
+        for kernel in plan.kernels(bundle.manifest.random_weights):
+            device.load_kernel(kernel)
+        self.executor = Executor(device, plan.programs, plan.layouts)
+        if device.artifacts.built:
+            log.warning(
+                "Built %d engines and kernels that the bundle had no usable copy of for this GPU; they are cached in %s.",
+                device.artifacts.built,
+                device.artifacts.folders[-1],
+            )
+        self.inputs = self._allocate([*plan.weights.values(), *plan.states.values()])
+        for name, weight in plan.weights.items():
+            if name in stored:
+                device.upload(self.inputs[name], stored[name])
+            else:
+                self._fill(weight)
+        self.inputs["tokens"] = device.allocate(4 * max(plan.largest.values()))
+        self.inputs |= {name: device.allocate(4 * batch) for name in ("past", "count", "length")}
+        self.row_bytes = plan.programs["decode"].outputs[0].type.nbytes()
+        self.scored_rows = plan.programs["head_rows"].outputs[0].dim(1)
+        self.chunk_hidden = device.allocate(self.row_bytes * round_up(plan.largest["tokens"], self.scored_rows))
+        self.inputs["hidden"] = device.allocate(self.row_bytes * batch)
+        self.logits_address = device.allocate(4 * plan.vocabulary * max(batch, self.scored_rows))
+        self.sampler = Sampler(device, plan.vocabulary, plan.context, batch)
+        self.events = [device.event(), device.event()]
+        self.poisoned = False  # the caches may hold NaN, which a mask does not hide from a product
+
+    def close(self) -> None:
+        self.device.close()
+
+    def decode(self, prompts: Sequence[list[int]], sampling: Sampling, steps: int) -> Iterator[list[int]]:
+        device, batch = self.device, len(prompts)
+
+        def sample() -> None:
+            self._head(batch)
+            self.sampler.run(batch, self.logits_address, self.inputs)
+
+        def step() -> None:
+            self._step(batch)
+            sample()
+
+        with device.current():
+            for _ in self._prefill(prompts):
+                pass
+            self._feed([prompt[-1:] for prompt in prompts], [len(prompt) - 1 for prompt in prompts])
+            self.sampler.start(prompts, sampling)
+            device.replay(("sample", batch), sample)
+            device.record(self.events[0])
+        for n in range(steps):
+            with device.current():
+                # The next step is queued before this one is read, so the GPU never waits for the host.
+                if n + 1 < steps:
+                    device.replay(("decode", batch), step)
+                    device.record(self.events[(n + 1) % 2])
+                device.wait(self.events[n % 2])
+            tokens = self.sampler.picked(n, batch)
+            self.poisoned |= NOT_FINITE in tokens
+            yield tokens
+
+    def logits(
+        self, texts: Sequence[list[int]], stepwise: int = 0, observe: Observer | None = None
+    ) -> list[NDArray[Any]]:
+        rows: list[list[NDArray[Any]]] = [[] for _ in texts]
+        batch, vocabulary = len(texts), self.plan.vocabulary
+        with self.device.current():
+            for sequence, count in self._prefill([text[: len(text) - stepwise] for text in texts], observe):
+                for first in range(0, count, self.scored_rows):
+                    inputs = self.inputs | {"hidden": self.chunk_hidden + first * self.row_bytes}
+                    self.executor.run("head_rows", {}, inputs, self.logits_address)
+                    shape = (min(self.scored_rows, count - first), vocabulary)
+                    rows[sequence].append(self.device.download(self.logits_address, shape, _FLOAT))
+            for left in range(stepwise, 0, -1):
+                self._feed([[text[-left]] for text in texts], [len(text) - left for text in texts])
+                self.device.replay(("step", batch), partial(self._step, batch))
+                self.device.replay(("head", batch), partial(self._head, batch))
+                for own, row in zip(rows, self.device.download(self.logits_address, (batch, 1, vocabulary), _FLOAT), strict=True):
+                    own.append(row)
+        results = [np.concatenate(own) for own in rows]
+        self.poisoned |= not all(np.isfinite(result.max()) for result in results)
+        return results
+
+    def _prefill(self, texts: Sequence[list[int]], observe: Observer | None = None) -> Iterator[tuple[int, int]]:
+        """Yields the sequence and the number of real tokens after each chunk.
+
+        Each sequence runs in the first slot of the state and is then copied to its own, so the graphs serve them all.
+        """
+        device, chunk = self.device, self.plan.largest["tokens"]
+        slots = [(self.inputs[name], state.type.nbytes({"batch": 1}), state) for name, state in self.plan.states.items()]
+        for sequence, text in reversed(list(enumerate(texts))):
+            for address, size, state in slots:
+                if state.role == "recurrent" or self.poisoned:
+                    device.zero(address, size)
+            self.poisoned = False
+            for past in range(0, len(text), chunk):
+                tokens = text[past : past + chunk]
+                length = min(padded_length(len(tokens)), chunk, self.plan.context - past)
+                self._feed([tokens + tokens[-1:] * (length - len(tokens))], [past], len(tokens), len(text))
+                run = partial(self.executor.run, "prefill", {"tokens": length}, self.inputs, self.chunk_hidden)
+                if observe:
+                    run(lambda layer, result, real=len(tokens): observe(layer, _real_rows(result, real)))  # type: ignore[misc]
+                else:
+                    device.replay(("prefill", length), run)
+                yield sequence, len(tokens)
+            last = self.chunk_hidden + (len(text) - 1) % chunk * self.row_bytes
+            device.copy(self.inputs["hidden"] + sequence * self.row_bytes, last, self.row_bytes)
+            for address, size, _ in slots if sequence else ():
+                device.copy(address + sequence * size, address, size)
+
+    def _feed(self, tokens: list[list[int]], past: list[int], count: int = 1, length: int | None = None) -> None:
+        given = {"tokens": tokens, "past": past, "count": [count] * len(past), "length": [length or n + 1 for n in past]}
+        for name, values in given.items():
+            self.device.upload(self.inputs[name], np.array(values, np.int32))
+
+    def _step(self, batch: int) -> None:
+        self.executor.run("decode_batch" if batch > 1 else "decode", {"batch": batch}, self.inputs, self.inputs["hidden"])
+
+    def _head(self, batch: int) -> None:
+        self.executor.run("head_batch" if batch > 1 else "head", {"batch": batch}, self.inputs, self.logits_address)
+
+    def _allocate(self, values: Sequence[Value]) -> dict[str, int]:
+        sizes = [round_up(value.type.nbytes(self.plan.largest), ALIGNMENT) for value in values]
+        base = self.device.allocate(sum(sizes))
+        return {value.name: base + int(start) for value, start in zip(values, np.cumsum([0, *sizes]), strict=False)}
+
+    def _fill(self, weight: Value) -> None:
+        key, bound = weight_noise(weight)
+        address, count = ctypes.c_uint64(self.inputs[weight.name]), ctypes.c_uint64(evaluate(weight.type.numel))
+        blocks = min(8 * self.device.target.multiprocessors, count.value // 256 + 1)
+        self.device.launch(random_kernel(weight.dtype), (blocks,), [address, count, ctypes.c_uint(key), ctypes.c_float(bound)])
+
+
+def _real_rows(result: NDArray[Any], tokens: int) -> NDArray[Any]:
+    return result[:, :tokens] if result.ndim > 1 else result

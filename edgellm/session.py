@@ -1,0 +1,28 @@
+"""What a loaded model can do, on the GPU or on the CPU reference."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+from numpy.typing import NDArray
+
+from edgellm.sampling import Sampling
+
+Observer = Callable[[str, NDArray[Any]], None]  # is told a layer's path, and one of its results
+
+
+class Session(Protocol):
+    def decode(self, prompts: Sequence[list[int]], sampling: Sampling, steps: int) -> Iterator[list[int]]:
+        """The next token of each prompt, `steps` times. It owns the model's state until another call starts."""
+
+    def logits(
+        self, texts: Sequence[list[int]], stepwise: int = 0, observe: Observer | None = None
+    ) -> list[NDArray[Any]]:
+        """The logits after every token of each text. The last `stepwise` of each are fed as batched decode steps.
+
+        `observe` is called during prefill.
+        """
+
+    def close(self) -> None:
+        """Free its memory."""

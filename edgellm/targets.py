@@ -1,0 +1,53 @@
+"""The GPUs that can be compiled for, and what the compiler needs to know of each."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from edgellm.errors import EdgeLLMError
+
+KIB = 1024
+GIB = 1024**3
+
+
+@dataclass(frozen=True)
+class Target:
+    sm: int
+    shared_memory: int  # bytes that one block may opt in to
+    multiprocessors: int  # of a typical part; sizes grids only, so a cubin suits every part with this SM
+    rtx_sm: int  # the nearest architecture that TensorRT-RTX builds for with no GPU
+    memory: int | None = None  # of the largest board, where the SM names a board
+
+    @property
+    def name(self) -> str:
+        return f"sm{self.sm}"
+
+    @property
+    def dependent_launch(self) -> bool:
+        return self.sm >= 90
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target(80, 163 * KIB, 108, 80),
+        Target(86, 99 * KIB, 82, 86),
+        Target(87, 163 * KIB, 16, 86, 64 * GIB),
+        Target(89, 99 * KIB, 128, 89),
+        Target(90, 227 * KIB, 132, 89),
+        Target(100, 227 * KIB, 148, 120),
+        Target(103, 227 * KIB, 148, 120),
+        Target(110, 227 * KIB, 20, 120, 128 * GIB),
+        Target(120, 99 * KIB, 170, 120),
+        Target(121, 99 * KIB, 48, 121, 128 * GIB),
+    )
+}
+BOARDS = {"thor": "sm110", "orin": "sm87"}
+
+
+def parse_target(text: str) -> Target:
+    name = str(text).strip().lower().replace("_", "")
+    target = TARGETS.get(BOARDS.get(name, name))
+    if target is None:
+        raise EdgeLLMError(f"Unknown target {text!r}. Choose auto, {', '.join([*BOARDS, *TARGETS])}.")
+    return target

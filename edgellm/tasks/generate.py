@@ -1,0 +1,125 @@
+"""Text generation: feeds a session's tokens to each sequence until all have stopped."""
+
+from __future__ import annotations
+
+import threading
+import time
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from edgellm.errors import EdgeLLMError
+from edgellm.sampling import NOT_FINITE, Sampling
+from edgellm.session import Session
+from edgellm.tasks.text import TextStream
+
+
+@dataclass
+class Stats:
+    prompt_tokens: int
+    new_tokens: int = 0
+    first_token_seconds: float = 0.0
+    decode_seconds: float = 0.0  # from the first token to the last
+    stop_reason: str = ""  # "stop_token", "stop_string", "max_new_tokens" or "context"
+
+    @property
+    def tokens_per_second(self) -> float:
+        return (self.new_tokens - 1) / self.decode_seconds if self.decode_seconds else 0.0
+
+
+@dataclass
+class Generation:
+    stats: Stats
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)  # the new ones, a closing stop token included
+
+    @property
+    def stop_reason(self) -> str:
+        return self.stats.stop_reason
+
+
+class Piece(str):
+    """The text that one token completed, which may be none. `generation` is everything so far."""
+
+    token: int
+    generation: Generation
+
+
+@dataclass(frozen=True)
+class Limits:
+    context: int
+    max_new_tokens: int
+    stop_tokens: Collection[int]
+    stop_strings: Sequence[str]
+
+
+class SharedSession:
+    """A session has one state. Whoever used it last is its owner; anyone else must start from their prompt."""
+
+    def __init__(self, session: Session) -> None:
+        self.session, self.lock = session, threading.RLock()
+        self.owner: object = None
+        self.closed = False
+        self._free = weakref.finalize(self, session.close)
+
+    def take(self, owner: object) -> Session:
+        if self.closed:
+            raise EdgeLLMError("The model has been closed.")
+        self.owner = owner
+        return self.session
+
+    def close(self) -> None:
+        with self.lock:
+            self.closed, self.owner = True, None
+            self._free()
+
+
+class Request:
+    """One prompt and its answer so far."""
+
+    def __init__(self, prompt: list[int], limits: Limits, tokenizer: Any) -> None:
+        self.prompt, self.limits = prompt, limits
+        self.text, self.result = TextStream(tokenizer, limits.stop_strings), Generation(Stats(len(prompt)))
+        self.result.stats.stop_reason = self._limit_reached()
+
+    @property
+    def room(self) -> int:
+        return min(self.limits.max_new_tokens, self.limits.context - len(self.prompt)) - len(self.result.tokens)
+
+    def accept(self, token: int, seconds: float) -> Piece:
+        if token == NOT_FINITE:
+            raise EdgeLLMError(
+                "The model's logits are not finite. If it overflows float16, compile it with dtype=\"bfloat16\" or "
+                '"float32"; `edgellm verify` shows whether the checkpoint is at fault.'
+            )
+        result, stats = self.result, self.result.stats
+        result.tokens.append(token)
+        stats.new_tokens += 1
+        stats.first_token_seconds = stats.first_token_seconds or seconds
+        stats.decode_seconds = seconds - stats.first_token_seconds
+        ends = token in self.limits.stop_tokens
+        reason = "stop_token" if ends else self._limit_reached()
+        piece = Piece(self.text.push([] if ends else [token], last=bool(reason)))
+        stats.stop_reason = "stop_string" if self.text.stopped else reason
+        result.text += piece
+        piece.token, piece.generation = token, result
+        return piece
+
+    def _limit_reached(self) -> str:
+        return "" if self.room else "max_new_tokens" if len(self.result.tokens) == self.limits.max_new_tokens else "context"
+
+
+def generate(shared: SharedSession, requests: Sequence[Request], sampling: Sampling) -> Iterator[Piece]:
+    """No lock is held between pieces, so an abandoned stream blocks nobody."""
+    start, steps = time.perf_counter(), None
+    while running := [request for request in requests if not request.result.stop_reason]:
+        with shared.lock:
+            if steps is None or shared.owner is not requests:
+                texts = [request.prompt + request.result.tokens for request in requests]
+                steps = shared.take(requests).decode(texts, sampling, max(request.room for request in running))
+            tokens = next(steps)
+        seconds = time.perf_counter() - start
+        for request, token in zip(requests, tokens, strict=True):
+            if not request.result.stop_reason:
+                yield request.accept(token, seconds)

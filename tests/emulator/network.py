@@ -1,0 +1,140 @@
+"""Walks a real `INetworkDefinition` layer by layer, following TensorRT's operator documentation."""
+
+import math
+
+import numpy as np
+
+from edgellm.ir import DType
+from edgellm.lowering.build import input_name, output_name
+
+erf = np.vectorize(math.erf, otypes=[np.float64])
+
+
+def divide(a, b):
+    return a / b if a.dtype.kind == "f" else np.trunc(a / b)
+
+
+ELEMENTWISE = {
+    **{"SUM": np.add, "SUB": np.subtract, "PROD": np.multiply, "DIV": divide, "POW": np.power},
+    **{"FLOOR_DIV": np.floor_divide, "MAX": np.maximum, "MIN": np.minimum, "EQUAL": np.equal, "LESS": np.less},
+    **{"GREATER": np.greater, "AND": np.logical_and, "OR": np.logical_or, "XOR": np.logical_xor},
+}
+UNARY = {"RECIP": np.reciprocal, "NOT": np.logical_not, "NEG": np.negative, "ERF": erf}
+ACTIVATIONS = {
+    "TANH": np.tanh,
+    "SIGMOID": lambda x: 1 / (1 + np.exp(-x)),
+    "RELU": lambda x: np.maximum(x, 0),
+    "GELU_ERF": lambda x: x / 2 * (1 + erf(x / math.sqrt(2))),
+    "GELU_TANH": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+}
+REDUCTIONS = {"SUM": np.sum, "AVG": np.mean, "MAX": np.max, "MIN": np.min, "PROD": np.prod}
+
+
+def axes_of(mask):
+    return tuple(axis for axis in range(8) if mask >> axis & 1)
+
+
+def shuffle(layer, x, shape=None):
+    x = x.transpose([layer.first_transpose[axis] for axis in range(x.ndim)])
+    if shape is None and layer.reshape_dims is not None:
+        shape = tuple(layer.reshape_dims)
+    if shape is not None:
+        assert not layer.zero_is_placeholder or 0 not in shape
+        x = x.reshape(shape)
+    return x.transpose([layer.second_transpose[axis] for axis in range(x.ndim)])
+
+
+def slice_(layer, x, start=None, shape=None):
+    start, shape = (tuple(layer.start) if start is None else start), (tuple(layer.shape) if shape is None else shape)
+    index = [first + step * np.arange(size) for first, size, step in zip(start, shape, layer.stride, strict=True)]
+    assert all((each >= 0).all() for each in index)
+    return x[np.ix_(*index)]
+
+
+def gather(layer, x, index):
+    assert (index >= 0).all()
+    return (np.take_along_axis if layer.mode.name == "ELEMENT" else np.take)(x, index, layer.axis)
+
+
+def scatter(layer, x, index, updates):
+    assert layer.mode.name == "ELEMENT"
+    x = x.copy()
+    np.put_along_axis(x, index, updates, layer.axis)
+    return x
+
+
+def softmax(layer, x):
+    weights = np.exp(x - x.max(axes_of(layer.axes), keepdims=True))
+    return weights / weights.sum(axes_of(layer.axes), keepdims=True)
+
+
+def topk(layer, x):
+    (axis,) = axes_of(layer.axes)
+    order = np.argsort(-x if layer.op.name == "MAX" else x, axis, kind="stable").take(range(layer.k), axis)
+    return [np.take_along_axis(x, order, axis), order]
+
+
+def matrix_multiply(layer, a, b):
+    a, b = (x.swapaxes(-1, -2) if op.name == "TRANSPOSE" else x for x, op in ((a, layer.op0), (b, layer.op1)))
+    return a @ b
+
+
+def cumulative(layer, x, axis):
+    assert (layer.op.name, layer.exclusive, layer.reverse) == ("SUM", False, False)
+    return x.cumsum(int(axis))
+
+
+def fill(layer, shape, start, step):
+    assert layer.operation.name == "LINSPACE"
+    return start + step * np.arange(shape.item())
+
+
+LAYERS = {
+    "CAST": ("ICastLayer", lambda layer, x: x),
+    "IDENTITY": ("IIdentityLayer", lambda layer, x: x),
+    "SHAPE": ("IShapeLayer", lambda layer, x: np.array(x.shape)),
+    "ELEMENTWISE": ("IElementWiseLayer", lambda layer, a, b: ELEMENTWISE[layer.op.name](a, b)),
+    "UNARY": ("IUnaryLayer", lambda layer, x: (UNARY.get(layer.op.name) or getattr(np, layer.op.name.lower()))(x)),
+    "ACTIVATION": ("IActivationLayer", lambda layer, x: ACTIVATIONS[layer.type.name](x)),
+    "SELECT": ("ISelectLayer", lambda layer, *operands: np.where(*operands)),
+    "CONCATENATION": ("IConcatenationLayer", lambda layer, *parts: np.concatenate(parts, layer.axis)),
+    "REDUCE": (
+        "IReduceLayer",
+        lambda layer, x: REDUCTIONS[layer.op.name](x, axes_of(layer.axes), keepdims=layer.keep_dims),
+    ),
+    "SHUFFLE": ("IShuffleLayer", shuffle),
+    "SLICE": ("ISliceLayer", slice_),
+    "GATHER": ("IGatherLayer", gather),
+    "SCATTER": ("IScatterLayer", scatter),
+    "SOFTMAX": ("ISoftMaxLayer", softmax),
+    "TOPK": ("ITopKLayer", topk),
+    "MATRIX_MULTIPLY": ("IMatrixMultiplyLayer", matrix_multiply),
+    "CUMULATIVE": ("ICumulativeLayer", cumulative),
+    "FILL": ("IFillLayer", fill),
+}
+
+
+def interpret(network, inputs):
+    """Each layer's result is rounded to the type that TensorRT gave it, and checked against the shape it inferred."""
+    definition, types = network.definition, {network.type(dtype): dtype.numpy for dtype in DType}
+    values = {input_name(n): array for n, array in enumerate(inputs)}
+    for layer in map(definition.get_layer, range(definition.num_layers)):
+        kind = network.trt.ILayer.type.fget(layer).name
+        tensors = [layer.get_input(n) for n in range(layer.num_inputs)]
+        operands = [None if tensor is None else widen(values[tensor.name]) for tensor in tensors]
+        if kind == "CONSTANT":
+            results = network.constants[layer.name]
+        else:
+            layer.__class__ = getattr(network.trt, LAYERS[kind][0])
+            with np.errstate(all="ignore"):
+                results = LAYERS[kind][1](layer, *operands)
+        for n, result in enumerate(results if isinstance(results, list) else [results]):
+            tensor = layer.get_output(n)
+            with np.errstate(over="ignore"):
+                values[tensor.name] = result = np.asarray(result).astype(types[tensor.dtype])
+            assert all(a in (-1, b) for a, b in zip(tensor.shape, result.shape, strict=True)), layer.name
+    return [values[output_name(n)] for n in range(definition.num_outputs)]
+
+
+def widen(array):
+    return array.astype(np.float32) if array.dtype in (DType.F16.numpy, DType.BF16.numpy) else array

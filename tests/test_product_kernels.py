@@ -1,0 +1,70 @@
+"""product.cu and grouped_product.cu against the reference."""
+
+import pytest
+from harness import BATCH, BF16, F16, F32, I64, Case, check
+
+ROWS = [{"batch": 1}, {"batch": 5}, {"batch": 8}]
+
+
+def linear(c, x, outputs, bias=False):
+    return c.op("linear", x, c.weight(x.dtype, outputs, x.dim(-1)), c.weight(x.dtype, outputs) if bias else None)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "inner", "outputs"), [(F32, 36, 211), (F16, 1024, 40), (BF16, 3304, 24), (F16, 64, 4133)], ids=str
+)
+def test_product_with_residual(device, dtype, inner, outputs):
+    c = Case(batch=8)
+    out = c.add(c.input(dtype, BATCH, 1, outputs), linear(c, c.input(dtype, BATCH, 1, inner), outputs, bias=True))
+    check(device, c, out, at=ROWS, expect=["product"])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "norm", "activation", "gated"),
+    [
+        (BF16, "rms_norm", "silu", True),
+        (F32, "rms_norm", "gelu_tanh", True),
+        (F32, "layer_norm", "gelu", False),
+        (F16, "layer_norm", "relu", False),
+        (F16, "rms_norm", "sigmoid", False),
+    ],
+    ids=str,
+)
+def test_product_with_norm_and_activation(device, dtype, norm, activation, gated):
+    c = Case(batch=8)
+    x = c.input(dtype, BATCH, 1, 2200, values=lambda rng, shape: 5e3 * rng.standard_normal(shape) + 3e3)
+    x = c.op(norm, x, c.weight(F32, 2200), c.weight(dtype, 2200) if norm == "layer_norm" else None, eps=1e-5, dtype=dtype)
+    y = linear(c, x, 52, bias=True)
+    out = c.mul(c.slice(y, 2, 0, 26), c.op(activation, c.slice(y, 2, 26, 26))) if gated else c.op(activation, y)
+    check(device, c, out, at=ROWS, expect=["product"])
+
+
+def test_soft_capped_logits_leave_the_kernel_in_float32(device):
+    c = Case()
+    y = linear(c, c.input(BF16, 1, 1, 64, scale=4), 100)
+    check(device, c, c.widen(c.mul(c.op("tanh", c.binary("div", y, 3)), 3)), expect=["product"])
+
+
+def test_a_product_that_is_also_used_bare_is_not_fused_away(device):
+    c = Case()
+    y = linear(c, c.input(F32, 1, 64), 16)
+    check(device, c, c.op("silu", y), y, expect=["product", "engine"])
+
+
+@pytest.mark.parametrize(("rows", "inner"), [(9, 64), (1, 30)], ids=["many rows", "unaligned rows"])
+def test_other_products_go_to_tensorrt(device, rows, inner):
+    c = Case()
+    check(device, c, linear(c, c.input(F16, rows, inner), 16), expect=["engine"])
+
+
+@pytest.mark.parametrize("kernels", ["auto", "none"])
+@pytest.mark.parametrize(("dtype", "rows"), [(F32, 2), (BF16, 8), (F32, 70), (F16, 70)], ids=str)
+def test_experts(device, dtype, rows, kernels):
+    c = Case(batch=rows)
+    index = c.input(I64, BATCH, 3, values=lambda rng, shape: rng.integers(0, 5, shape))  # the last is never chosen
+    y = c.op("expert_linear", c.input(dtype, BATCH, 1, 72), c.weight(dtype, 6, 80, 72), index)
+    inner = c.mul(c.op("silu", c.slice(y, 2, 0, 40)), c.slice(y, 2, 40, 40))
+    out = c.op("expert_linear", inner, c.weight(dtype, 6, 72, 40), index)
+    expect = ["product"] * 2 if rows <= 8 else ["grouped_product", "engine", "grouped_product"]
+    at = [{"batch": 1}, {"batch": rows}]
+    check(device, c, out, at=at, kernels=kernels, expect=expect if kernels == "auto" else ["engine"])

@@ -1,0 +1,63 @@
+"""The causal convolution and the gated delta rule, as kernels and as plain layers, against the reference."""
+
+import pytest
+from harness import BATCH, BF16, F16, F32, I32, TOKENS, Case, check
+
+KERNELS = pytest.mark.parametrize("kernels", ["auto", "none"])
+
+
+@KERNELS
+@pytest.mark.parametrize(("dtype", "width", "count"), [(F32, 4, 2), (BF16, 4, 35), (F16, 3, 17)], ids=str)
+def test_convolution_keeps_the_last_real_tokens(device, dtype, width, count, kernels):
+    c = Case(tokens=40)
+    x = c.slice(c.input(dtype, 2, TOKENS, 200), 2, 30, 150)
+    state, counts = c.input(dtype, 2, width - 1, 150, role="recurrent"), c.input(I32, 2, values=(count, 1))
+    node = c.node("causal_conv", x, c.weight(dtype, 150, width), c.weight(dtype, 150), state, counts, silu=width == 4)
+    at = [{"tokens": count}, {"tokens": 40}]
+    check(device, c, *node.outputs, at=at, kernels=kernels, expect=["causal_conv"] if kernels == "auto" else None)
+
+
+def delta_rule(c, dtype, batch, tokens, sizes, count, alike=0.0):
+    """With `alike`, the keys are nearly parallel, the worst case for inverting a chunk."""
+
+    def keys(rng, shape):
+        return rng.standard_normal(shape) + alike
+
+    q, k = (c.input(dtype, batch, tokens, 2, sizes[0], values=keys) for _ in range(2))
+    gates = c.input(dtype, batch, tokens, 8, scale=2)
+    time = c.op("softplus", c.add(c.widen(c.slice(gates, 2, 0, 4)), c.weight(F32, 4)))
+    decay = c.mul(c.input(F32, 4, role="weight", values=(-0.001, -0.05, -1, -16)), time)
+    beta = c.widen(c.op("sigmoid", c.slice(gates, 2, 4, 4)))
+    state = c.input(F32, batch, 4, *sizes, role="recurrent", scale=0.3)
+    operands = q, k, c.input(dtype, batch, tokens, 4, sizes[1]), decay, beta, state, c.input(I32, batch, values=count)
+    return c.node("gated_delta_rule", *operands, l2norm=True).outputs
+
+
+SHAPES = pytest.mark.parametrize(("dtype", "sizes"), [(F32, (24, 44)), (BF16, (128, 128)), (F16, (16, 32))], ids=str)
+
+
+@KERNELS
+@SHAPES
+def test_delta_step_with_gates_and_gated_norm(device, dtype, sizes, kernels):
+    c = Case(batch=3)
+    out, state = delta_rule(c, dtype, BATCH, 1, sizes, 1)
+    normed = c.op("rms_norm", c.reshape(out, (4 * BATCH, sizes[1])), c.weight(dtype, sizes[1]), None, eps=1e-6, dtype=F32)
+    z = c.reshape(c.input(dtype, BATCH, 1, 4 * sizes[1]), normed.shape)
+    gated = c.cast(c.mul(normed, c.op("silu", c.widen(z))), dtype)
+    at = [{"batch": 1}, {"batch": 3}]
+    check(device, c, gated, state, at=at, kernels=kernels, expect=["delta_step"] if kernels == "auto" else None)
+
+
+@KERNELS
+@SHAPES
+def test_delta_chunks_match_the_recurrence_and_skip_padding(device, dtype, sizes, kernels):
+    c = Case(tokens=70)
+    outputs = delta_rule(c, dtype, 1, TOKENS, sizes, 45)
+    at = [{"tokens": 45}, {"tokens": 70}]
+    check(device, c, *outputs, at=at, kernels=kernels, expect=["delta_chunk"] if kernels == "auto" else None)
+
+
+@KERNELS
+def test_delta_chunks_are_stable_when_the_keys_are_alike(device, kernels):
+    c = Case(tokens=128)
+    check(device, c, *delta_rule(c, F32, 1, TOKENS, (32, 32), 128, alike=5.0), at=[{"tokens": 128}], kernels=kernels)

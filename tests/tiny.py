@@ -1,0 +1,124 @@
+"""Tiny models with weights large and uneven enough that a wrong mask, position or norm shows."""
+
+import copy
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+BASE = {
+    "vocab_size": 211,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+HYBRID = {
+    **BASE,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+}
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GEMMA = {
+    **BASE,
+    "pad_token_id": 0,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 12,
+    "final_logit_softcapping": 5.0,
+    "vocab_size_per_layer_input": 211,
+}
+SCALED = {"rope_theta": 1e4, "original_max_position_embeddings": 32}
+CONFIGS = {
+    "llama3": (
+        "llama",
+        {
+            **BASE,
+            "rope_parameters": {
+                **SCALED,
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+            },
+        },
+    ),
+    "yarn": ("llama", {**BASE, "rope_parameters": {**SCALED, "rope_type": "yarn", "factor": 32.0}}),
+    "qwen2": ("qwen2", {**BASE, "hidden_size": 224, "num_attention_heads": 14}),
+    "qwen3": ("qwen3", {**BASE, "head_dim": 32, "tie_word_embeddings": True}),
+    "gpt2": (
+        "gpt2",
+        {"vocab_size": 211, "n_embd": 64, "n_layer": 2, "n_head": 4, "bos_token_id": None, "eos_token_id": None},
+    ),
+    "gemma4": (
+        "gemma4_text",
+        {
+            **GEMMA,
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "hidden_size_per_layer_input": 0,
+        },
+    ),
+    "gemma4-shared": (
+        "gemma4_text",
+        {
+            **GEMMA,
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "hidden_size_per_layer_input": 16,
+        },
+    ),
+    "qwen3.5": ("qwen3_5_text", HYBRID),
+    "qwen3-moe": ("qwen3_moe", {**BASE, **EXPERTS, "head_dim": 16, "norm_topk_prob": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 32}),
+}
+
+
+def config(name, **changes):
+    model_type, settings = CONFIGS[name]
+    return AutoConfig.for_model(model_type, **copy.deepcopy(settings | changes))
+
+
+def model(name, **changes):
+    torch.manual_seed(0)
+    return roughen(AutoModelForCausalLM.from_config(config(name, **changes), attn_implementation="eager"))
+
+
+@torch.no_grad()
+def roughen(made):
+    for name, parameter in made.named_parameters():
+        if parameter.ndim > 1:
+            parameter.normal_(std=parameter.shape[-1] ** -0.5)
+        elif name.endswith("A_log"):
+            parameter.uniform_(-4, 0)  # slow decay, so that old state still counts
+        else:
+            parameter.add_(0.2 * torch.randn_like(parameter))
+    return made.eval()
+
+
+def prompt(length, seed=0, vocabulary=211):
+    return np.random.default_rng(seed).integers(3, vocabulary, length).tolist()
+
+
+@torch.no_grad()
+def logits(made, ids):
+    return made(torch.tensor([ids], device=made.device), use_cache=False).logits[0].float().cpu().numpy()
+
+
+def error(out, expected):
+    out, expected = (np.asarray(x).astype(np.float64) for x in (out, expected))
+    assert out.shape == expected.shape
+    return np.linalg.norm(out - expected) / max(np.linalg.norm(expected), 1e-30)
