@@ -43,9 +43,13 @@ def compile(
     from edgellm.model import compile_model
     from edgellm.options import Options, refuse_unavailable
 
-    refuse_unavailable(example_inputs=example_inputs, dynamic_shapes=dynamic_shapes, quantize=quantize, speculate=speculate)
+    refuse_unavailable(
+        example_inputs=example_inputs, dynamic_shapes=dynamic_shapes, quantize=quantize, speculate=speculate
+    )
     name = None if dtype is None else str(dtype).removeprefix("torch.")
-    options = Options(name, max_context, max_batch, kernels, link, random_weights, prefill_chunk, memory, trust_remote_code)
+    options = Options(
+        name, max_context, max_batch, kernels, link, random_weights, prefill_chunk, memory, trust_remote_code
+    )
     return compile_model(model, target, options, device)
 
 

@@ -24,7 +24,7 @@ from edgellm.errors import BundleError, EdgeLLMError
 from edgellm.options import Options, check_choice, check_integer
 from edgellm.plan import Plan
 from edgellm.runtime.device import Device
-from edgellm.runtime.driver import require_gpu
+from edgellm.runtime.driver import find_gpu, require_gpu
 from edgellm.runtime.session import GpuSession
 from edgellm.sampling import Sampling
 from edgellm.session import Session
@@ -33,7 +33,18 @@ from edgellm.tasks.text import Prompt, check_tokens, encode, needs_tokenizer
 
 log = logging.getLogger("edgellm")
 DEVICES = ("cuda", "cpu")
-SETTINGS = ("max_new_tokens", "temperature", "top_k", "top_p", "repetition_penalty", "seed", "stop", "stop_tokens", "raw")
+_USE_CPU = 'To run the same IR on the CPU reference, pass device="cpu" (--device cpu).'
+SETTINGS = (
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "repetition_penalty",
+    "seed",
+    "stop",
+    "stop_tokens",
+    "raw",
+)
 
 
 class Model:
@@ -117,7 +128,7 @@ class Model:
             from edgellm.reference.session import ReferenceSession  # imports torch
 
             return ReferenceSession(self.bundle, self.module)
-        gpu = require_gpu('To run the same IR on the CPU reference, pass device="cpu" (--device cpu).')
+        gpu = require_gpu(_USE_CPU)
         plan = Plan(self.module, gpu.target, self.manifest.kernels, self.manifest.context)
         plan.check_fit(gpu.memory, gpu.name)
         return GpuSession(self.bundle, plan, Device(gpu, Artifacts([self.bundle.path, cache_folder()])))
@@ -132,7 +143,9 @@ class Model:
         raw, stop, stop_tokens = settings.pop("raw", False), settings.pop("stop", ()), settings.pop("stop_tokens")
         stops = [stop] if isinstance(stop, str) else list(stop)
         if not all(isinstance(text, str) and text for text in stops) or (stops and self.tokenizer is None):
-            raise EdgeLLMError("stop takes strings that are not empty, and needs a tokenizer. For ids, use stop_tokens.")
+            raise EdgeLLMError(
+                "stop takes strings that are not empty, and needs a tokenizer. For ids, use stop_tokens."
+            )
         context = self.manifest.context
         if max_new_tokens is not None:
             check_integer("max_new_tokens", max_new_tokens, 0, 2**63)
@@ -142,11 +155,22 @@ class Model:
         return requests, Sampling(**settings)
 
 
-def compile_model(source: object, target: str, options: Options, device: str, progress: Callable[[str], None] = lambda _: None) -> Model:
+def check_device(device: str) -> None:
+    """For callers that would otherwise learn of a missing GPU only after a compile."""
+    check_choice("device", device, DEVICES)
+    if device == "cuda":
+        require_gpu(_USE_CPU)
+
+
+def compile_model(
+    source: object, target: str, options: Options, device: str, progress: Callable[[str], None] = lambda _: None
+) -> Model:
     """Export to a private folder that lives as long as the model. Not in /tmp, which may be held in memory."""
     from edgellm.pipeline import export  # imports torch
 
     check_choice("device", device, DEVICES)
+    if device == "cpu" and target == "auto" and not find_gpu():
+        target = "sm110"  # the reference runs the portable IR, which is the same for every target
     path = cache_folder() / "unsaved" / uuid.uuid4().hex
     export(source, target, options, path, progress)
     model = Model(path, device)

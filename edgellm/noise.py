@@ -15,7 +15,7 @@ def scramble(x: Any) -> NDArray[np.uint32]:
     bits = np.atleast_1d(x).astype(np.uint32)
     bits = (bits ^ bits >> 16) * np.uint32(0x7FEB352D)
     bits = (bits ^ bits >> 15) * np.uint32(0x846CA68B)
-    return bits ^ bits >> 16
+    return (bits ^ bits >> 16).astype(np.uint32, copy=False)
 
 
 def uniform(key: Any, count: int) -> NDArray[np.float32]:
@@ -23,12 +23,12 @@ def uniform(key: Any, count: int) -> NDArray[np.float32]:
     return (bits.astype(np.float32) + np.float32(0.5)) * np.float32(2**-23)
 
 
-def weight_noise(weight: Value) -> tuple[int, np.float32]:
+def weight_noise(weight: Value) -> tuple[int, float]:
     """The key and the bound of a random weight. The bound makes a product keep the size of its input."""
-    return zlib.crc32(weight.name.encode()), np.float32((3 / weight.dim(-1)) ** 0.5)
+    return zlib.crc32(weight.name.encode()), (3 / weight.dim(-1)) ** 0.5
 
 
 def random_weight(weight: Value) -> NDArray[Any]:
     key, bound = weight_noise(weight)
-    values = (2 * uniform(key, evaluate(weight.type.numel)) - 1) * bound
+    values = (2 * uniform(key, evaluate(weight.type.numel)) - 1) * np.float32(bound)
     return values.astype(weight.dtype.numpy).reshape(weight.type.concrete())

@@ -8,6 +8,7 @@ from edgellm.errors import EdgeLLMError
 
 DTYPES = ("float16", "bfloat16", "float32")
 DEFAULT_CONTEXT = 4096
+PREFILL_CHUNK = 512
 MAX_BATCH = 256
 MAX_LAYERS = 1024
 
@@ -20,7 +21,7 @@ class Options:
     kernels: str = "auto"
     link: str = "auto"
     random_weights: bool = False
-    prefill_chunk: int = 512
+    prefill_chunk: int = PREFILL_CHUNK
     memory: float | None = None  # GiB that the model must fit in
     trust_remote_code: bool = False
 
@@ -41,7 +42,9 @@ class Options:
 def refuse_unavailable(**options: object) -> None:
     for name, value in options.items():
         if value is not None and not (isinstance(value, int) and value == 0):
-            raise EdgeLLMError(f"{name} is not available yet: this release compiles float language models. Leave it out.")
+            raise EdgeLLMError(
+                f"{name} is not available yet: this release compiles float language models. Leave it out."
+            )
 
 
 def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:

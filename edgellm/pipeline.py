@@ -76,7 +76,9 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
     return Analysis(source, module, plan, manifest)
 
 
-def export(model: object, target_name: str, options: Options, path: Path, progress: Progress = lambda _: None) -> None:
+def export(
+    model: object, target_name: str, options: Options, path: Path, progress: Progress = lambda _: None
+) -> Analysis:
     target, gpu = resolve_target(target_name)
     find_tensorrt(gpu_present=gpu is not None)
     with bundle.replacing(path) as folder:
@@ -89,7 +91,9 @@ def export(model: object, target_name: str, options: Options, path: Path, progre
             analysis = analyse(source, target, progress)
             analysis.check_fit()
         plan, manifest, weights = analysis.plan, analysis.manifest, Weights(analysis.module, source)
-        manifest.unused_tensors = source.bind({name for value in plan.weights.values() for name in weights.origins(value)})
+        manifest.unused_tensors = source.bind(
+            {name for value in plan.weights.values() for name in weights.origins(value)}
+        )
         manifest.random_weights = [name for name, value in plan.weights.items() if weights.is_random(value)]
         if (tokenizer := source.tokenizer()) is not None:
             tokenizer.save_pretrained(folder / bundle.TOKENIZER)
@@ -99,6 +103,7 @@ def export(model: object, target_name: str, options: Options, path: Path, progre
         stored = [value for name, value in plan.weights.items() if name not in manifest.random_weights]
         bundle.write_weights(folder, stored, weights.blocks)
         bundle.write_description(folder, manifest, analysis.module)
+    return analysis
 
 
 def _build(plan: Plan, manifest: bundle.Manifest, gpu: Gpu | None, artifacts: Artifacts, progress: Progress) -> None:

@@ -69,8 +69,8 @@ class Plan:
 
     @cached_property
     def memory(self) -> Memory:
-        ends = sum(max(g.outputs[0].type.nbytes(g.largest) for name, g in self.programs.items() if name.startswith(kinds))
-                   for kinds in (("prefill", "decode"), "head"))  # fmt: skip
+        results = {name: graph.outputs[0].type.nbytes(graph.largest) for name, graph in self.programs.items()}
+        ends = sum(max(results[n] for n in results if n.startswith(kind)) for kind in (("prefill", "decode"), "head"))
         workspace = (
             ends
             + max(layout.size for layout in self.layouts.values())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,17 +29,18 @@ class Sampling:
     def __post_init__(self) -> None:
         check_integer("top_k", self.top_k, 0, 2**31 - 1)
         check_integer("seed", self.seed, 0, 2**64 - 1)
-        for name, valid, wanted in (
-            ("temperature", lambda x: 0 <= x < math.inf, "0 or more"),
-            ("top_p", lambda x: 0 <= x <= 1, "from 0 to 1"),
-            ("repetition_penalty", lambda x: 0 < x < math.inf, "more than 0"),
-        ):
-            if not isinstance(value := getattr(self, name), int | float) or not valid(value):
-                raise EdgeLLMError(f"{name} must be a number, {wanted}, not {value!r}.")
+        _check_number("temperature", self.temperature, lambda x: 0 <= x < math.inf, "0 or more")
+        _check_number("top_p", self.top_p, lambda x: 0 <= x <= 1, "from 0 to 1")
+        _check_number("repetition_penalty", self.repetition_penalty, lambda x: 0 < x < math.inf, "more than 0")
 
     def key(self, sequence: int) -> int:
         """Each sequence of a call draws its own noise, however the call is cut into batches."""
         return int(np.random.SeedSequence([self.seed, self.first + sequence]).generate_state(1)[0])
+
+
+def _check_number(name: str, value: object, valid: Callable[[float], bool], wanted: str) -> None:
+    if not isinstance(value, int | float) or not valid(value):
+        raise EdgeLLMError(f"{name} must be a number, {wanted}, not {value!r}.")
 
 
 def pick(logits: NDArray[Any], text: Collection[int], sampling: Sampling, sequence: int = 0) -> int:

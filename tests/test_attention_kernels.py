@@ -20,7 +20,9 @@ REPORTED = {
 SIZES, RATIOS = (16, 24, 64, 80, 96, 128, 256, 512), (1, 2, 7, 8, 20)
 
 
-def attention(dtype, heads, groups, size, decode, value_size=None, capacity=200, pasts=(150, 0, 37), sinks=False, **how):
+def attention(
+    dtype, heads, groups, size, decode, value_size=None, capacity=200, pasts=(150, 0, 37), sinks=False, **how
+):
     """Prefill of one sequence, or one step of an uneven batch."""
     c = Case(batch=3) if decode else Case(tokens=40)
     batch, tokens = (BATCH, 1) if decode else (1, TOKENS)
@@ -38,7 +40,9 @@ BOTH = pytest.mark.parametrize("decode", [False, True], ids=["prefill", "decode"
 
 
 @BOTH
-@pytest.mark.parametrize(("dtype", "ratio", "size"), [(F16, 7, 80), (BF16, 20, 24), (F32, 2, 96), (BF16, 1, 512), (F32, 1, 512)])
+@pytest.mark.parametrize(
+    ("dtype", "ratio", "size"), [(F16, 7, 80), (BF16, 20, 24), (F32, 2, 96), (BF16, 1, 512), (F32, 1, 512)]
+)
 def test_attention(device, dtype, ratio, size, decode):
     check(device, *attention(dtype, 2 * ratio, 2, size, decode), at=at(decode), expect=["attention"])
 
@@ -109,4 +113,12 @@ def test_norm_rotation_and_cache_write_from_one_projection(device, dtype, rotary
     q, new = heads(0, 6, True), (heads(6, 2, True), heads(8, 2, False))
     caches = [c.op("kv_update", c.input(dtype, batch, 2, 64, 80, role="cache"), x, past) for x in new]
     out = c.op("attention", q, *caches, past, None, scale=0.05, softcap=0.0, window=20, chunk=0)
-    check(device, c, out, *caches, at=at(decode), kernels=kernels, expect=["rope", "attention"] if kernels == "auto" else None)
+    check(
+        device,
+        c,
+        out,
+        *caches,
+        at=at(decode),
+        kernels=kernels,
+        expect=["rope", "attention"] if kernels == "auto" else None,
+    )

@@ -33,7 +33,9 @@ def test_product_with_residual(device, dtype, inner, outputs):
 def test_product_with_norm_and_activation(device, dtype, norm, activation, gated):
     c = Case(batch=8)
     x = c.input(dtype, BATCH, 1, 2200, values=lambda rng, shape: 5e3 * rng.standard_normal(shape) + 3e3)
-    x = c.op(norm, x, c.weight(F32, 2200), c.weight(dtype, 2200) if norm == "layer_norm" else None, eps=1e-5, dtype=dtype)
+    x = c.op(
+        norm, x, c.weight(F32, 2200), c.weight(dtype, 2200) if norm == "layer_norm" else None, eps=1e-5, dtype=dtype
+    )
     y = linear(c, x, 52, bias=True)
     out = c.mul(c.slice(y, 2, 0, 26), c.op(activation, c.slice(y, 2, 26, 26))) if gated else c.op(activation, y)
     check(device, c, out, at=ROWS, expect=["product"])

@@ -41,7 +41,9 @@ SHAPES = pytest.mark.parametrize(("dtype", "sizes"), [(F32, (24, 44)), (BF16, (1
 def test_delta_step_with_gates_and_gated_norm(device, dtype, sizes, kernels):
     c = Case(batch=3)
     out, state = delta_rule(c, dtype, BATCH, 1, sizes, 1)
-    normed = c.op("rms_norm", c.reshape(out, (4 * BATCH, sizes[1])), c.weight(dtype, sizes[1]), None, eps=1e-6, dtype=F32)
+    normed = c.op(
+        "rms_norm", c.reshape(out, (4 * BATCH, sizes[1])), c.weight(dtype, sizes[1]), None, eps=1e-6, dtype=F32
+    )
     z = c.reshape(c.input(dtype, BATCH, 1, 4 * sizes[1]), normed.shape)
     gated = c.cast(c.mul(normed, c.op("silu", c.widen(z))), dtype)
     at = [{"batch": 1}, {"batch": 3}]

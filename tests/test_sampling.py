@@ -35,7 +35,12 @@ SETTINGS = [
 def test_draws_follow_the_distribution_of_transformers():
     logits, text = np.random.default_rng(0).standard_normal(40).astype(np.float32) * 2, [3, 9, 21, 39]
     scores = torch.tensor(logits[None])
-    filters = RepetitionPenaltyLogitsProcessor(1.5), TemperatureLogitsWarper(1.4), TopKLogitsWarper(12), TopPLogitsWarper(0.8)
+    filters = (
+        RepetitionPenaltyLogitsProcessor(1.5),
+        TemperatureLogitsWarper(1.4),
+        TopKLogitsWarper(12),
+        TopPLogitsWarper(0.8),
+    )
     for step in filters:
         scores = step(torch.tensor([text]), scores)
     expected = scores.softmax(-1)[0].numpy()

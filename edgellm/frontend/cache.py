@@ -25,7 +25,7 @@ class HiddenState:
         self.__getattr__("")
 
 
-class TracingCache(Cache):
+class TracingCache(Cache):  # type: ignore[misc]
     def __init__(self, capacity: int, past: Tensor, count: Tensor, length: Tensor) -> None:
         super().__init__(layers=[])
         # With `record_past`, a layer takes one path for any number of tokens. A zero state is a fresh sequence.

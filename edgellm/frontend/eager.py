@@ -13,11 +13,15 @@ from edgellm.errors import CheckpointError
 from edgellm.frontend.skeleton import first_line
 
 
-def run_eager(source: str, dtype: str, tokens: list[int], layers: Sequence[str]) -> dict[str, NDArray[Any]]:
+def run_eager(
+    source: str, dtype: str, tokens: list[int], layers: Sequence[str], trust_remote_code: bool
+) -> dict[str, NDArray[Any]]:
     """The output of each of `layers`, and the "logits", with one row for each token."""
     results: dict[str, NDArray[Any]] = {}
     try:
-        model = AutoModelForCausalLM.from_pretrained(source, dtype=getattr(torch, dtype), attn_implementation="eager")
+        model = AutoModelForCausalLM.from_pretrained(
+            source, dtype=getattr(torch, dtype), attn_implementation="eager", trust_remote_code=trust_remote_code
+        )
         modules = {model.get_submodule(layer): layer for layer in layers}
     except Exception as error:
         raise CheckpointError(

@@ -44,7 +44,7 @@ class Hooks:
     @contextmanager
     def installed(self) -> Iterator[None]:
         interfaces = {AttentionInterface: self.attention, AttentionMaskInterface: self.mask, ExpertsInterface: experts}
-        functions = {
+        functions: dict[str, Callable[..., Any]] = {
             "causal_conv1d_fn": self.convolution,
             "torch_chunk_gated_delta_rule": self.delta_rule,
             "torch_recurrent_gated_delta_rule": self.delta_rule,
@@ -54,7 +54,9 @@ class Hooks:
                 stack.enter_context(mock.patch.dict(interface._global_mapping, {NAME: hook}))
             for code in {sys.modules[type(module).__module__] for module in self.model.modules()}:
                 for name in functions.keys() & vars(code).keys():
-                    stack.enter_context(mock.patch.object(code, name, _while_tracing(functions[name], vars(code)[name])))
+                    stack.enter_context(
+                        mock.patch.object(code, name, _while_tracing(functions[name], vars(code)[name]))
+                    )
             yield
 
     def mask(self, *, q_length: int, mask_function: Any, dtype: torch.dtype, **rest: Any) -> Tensor:

@@ -89,7 +89,9 @@ def _refusing(model: nn.Module) -> Iterator[None]:
             module = paths.get(id(frame.f_locals.get("self")), module)
             if is_model_code(frame.f_code.co_filename):
                 line = f" in {module or 'the model'} ({Path(frame.f_code.co_filename).name}:{number})"
-        cause = str(error) if isinstance(error, UnsupportedError) else f"code that cannot be traced ({first_line(error)})"
+        cause = (
+            str(error) if isinstance(error, UnsupportedError) else f"code that cannot be traced ({first_line(error)})"
+        )
         raise refusal(model, cause + line) from error
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, final
 
 from edgellm.ir.sizes import Size, evaluate
 from edgellm.ir.types import DType, TensorType
@@ -14,6 +14,7 @@ from edgellm.ir.types import DType, TensorType
 Role = Literal["input", "weight", "cache", "recurrent", "result"]
 
 
+@final
 @dataclass(eq=False, repr=False)
 class Value:
     type: TensorType

@@ -2,7 +2,7 @@
 #pragma once
 #include <primitives.cuh>
 
-#define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void run
+#define KERNEL extern "C" __global__ __launch_bounds__(THREADS) void ENTRY
 #define UNROLLED _Pragma("unroll")
 #define INF __uint_as_float(0x7f800000u)
 

@@ -28,9 +28,14 @@ class Kernel:
         return cls(name, tuple(sorted((numbers | {"THREADS": threads}).items())), threads, shared)
 
     @property
+    def entry(self) -> str:
+        """The function's name, as a profiler shows it."""
+        return f"edgellm_{self.name}"
+
+    @property
     def source(self) -> str:
         lines = [f"#define {key} ({f'{v.hex()}f' if isinstance(v, float) else int(v)})" for key, v in self.defines]
-        return "\n".join([*lines, f'#include "{self.name}.cu"\n'])
+        return "\n".join([*lines, f"#define ENTRY {self.entry}", f'#include "{self.name}.cu"\n'])
 
 
 class Blocks(NamedTuple):

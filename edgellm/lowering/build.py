@@ -72,4 +72,6 @@ def engine_key(graph: Graph, tensorrt: TensorRT, target: Target) -> str:
 
 @cache
 def _converters_digest() -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).hexdigest()
+    return hashlib.sha256(
+        b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    ).hexdigest()

@@ -100,7 +100,7 @@ def _iota(n: Network, node: Node, size: Size) -> Tensor:
 @converts("expand")
 def _expand(n: Network, node: Node, x: Tensor, shape: tuple[Size, ...]) -> Tensor:
     padded = (1,) * (len(shape) - node[0].rank) + node[0].shape
-    return n.slice(*_aligned(n, node, x), [0] * len(shape), shape, [int(size != 1) for size in padded])
+    return n.slice(_aligned(n, node, x)[0], [0] * len(shape), shape, [int(size != 1) for size in padded])
 
 
 @converts("slice")

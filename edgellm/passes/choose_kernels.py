@@ -31,7 +31,7 @@ def _choose(graph: Graph, target: Target) -> int:
             continue
         fusions = next((found for matcher in MATCHERS if (found := matcher(node, scope))), [])
         chosen += [_kernel_node(fusion, graph) for fusion in fusions]
-        needed.update(value for fusion in fusions or [node] for value in fusion.operands if value)
+        needed.update([value for fusion in fusions for value in fusion.operands if value] if fusions else node.inputs)
         needed.difference_update(value for fusion in fusions for value in fusion.outputs)
     for kernel in chosen:
         for value in kernel.outputs:

@@ -24,7 +24,7 @@ def gated_delta_rule(
     b: Rewriter, q: Value, k: Value, v: Value, decay: Value, beta: Value, state: Value, count: Value, *, l2norm: bool
 ) -> list[Value]:
     """The whole step as one chunk, by the equations of kernels/delta_chunk.cu. Tensors here are [B, H, S, size]."""
-    batch, tokens, heads, _ = v.shape
+    batch, tokens = v.shape[:2]
 
     def prepare(x: Value) -> Value:
         x = b.widen(x)

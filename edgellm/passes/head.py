@@ -19,8 +19,14 @@ def split_head(module: Module) -> int:
     hidden = products[-1][0]
     hidden = hidden.node[0] if hidden.op in NORMS else hidden
     nodes = ancestors([logits], stop=[hidden])
-    leaves = dict.fromkeys(value for node in nodes for value in node.inputs if not value.producer and value is not hidden)
-    if hidden.shape[:-1] != logits.shape[:-1] or not all(map(_by_token, nodes)) or any(v.role != "weight" for v in leaves):
+    leaves = dict.fromkeys(
+        value for node in nodes for value in node.inputs if not value.producer and value is not hidden
+    )
+    if (
+        hidden.shape[:-1] != logits.shape[:-1]
+        or not all(map(_by_token, nodes))
+        or any(v.role != "weight" for v in leaves)
+    ):
         raise UnsupportedError(f"an output head that is not a function of one token's state in {products[-1].place}")
     head = module.graphs["head"] = outline("head", body, [hidden, *leaves], [logits])
     head.inputs[0].name = "hidden"

@@ -7,12 +7,14 @@ Networks of the same structure are one object, and become one engine.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from edgellm.ir import Builder, Graph, Module, Node, Value, symbol
 from edgellm.ir.graph import ancestors
 from edgellm.ir.ops import updates
 from edgellm.ir.printer import fingerprint
 from edgellm.ir.rewrite import copy_nodes, outline
+from edgellm.passes.scopes import layer_of
 
 CUTS = ("kernel", "call", "store")
 
@@ -62,7 +64,8 @@ class _Cutter:
     def _inline(self, call: Node) -> None:
         group = call.attrs["graph"]
         values = {inner: self.ready[outer] for inner, outer in zip(group.inputs, call.inputs, strict=True)}
-        copy_nodes(self.builder, group.nodes, values)
+        own = [replace(node, module=call.module + node.module.removeprefix(layer_of(node))) for node in group.nodes]
+        copy_nodes(self.builder, own, values)
         self.ready.update({outer: values[inner] for inner, outer in zip(group.outputs, call.outputs, strict=True)})
         for value in call.outputs:
             self.ready[value].name = call.module  # lets `verify` find each layer's result

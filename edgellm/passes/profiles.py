@@ -39,5 +39,7 @@ def plan_profiles(module: Module) -> int:
             varying += bool(value.type.symbols)
         for node in network.nodes:
             if node.output.rank > MAX_RANK:
-                raise UnsupportedError(f"a tensor of {node.output.rank} axes, past TensorRT's {MAX_RANK}, in {node.place}")
+                raise UnsupportedError(
+                    f"a tensor of {node.output.rank} axes, past TensorRT's {MAX_RANK}, in {node.place}"
+                )
     return varying

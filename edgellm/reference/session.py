@@ -57,9 +57,13 @@ class ReferenceSession:
     ) -> tuple[dict[str, Tensor], list[Tensor]]:
         chunk, states, hidden = self.body.ranges["tokens"].max, [], []
         for text in texts:
-            state = {v.name: torch.zeros(v.type.concrete({"batch": 1}), dtype=torch_dtype(v.dtype)) for v in self.states}
+            state = {
+                v.name: torch.zeros(v.type.concrete({"batch": 1}), dtype=torch_dtype(v.dtype)) for v in self.states
+            }
             starts = range(0, len(text), chunk)
-            hidden.append(torch.cat([self._body(state, [text[n : n + chunk]], [n], [len(text)], observe) for n in starts], 1))
+            hidden.append(
+                torch.cat([self._body(state, [text[n : n + chunk]], [n], [len(text)], observe) for n in starts], 1)
+            )
             states.append(state)
         return {v.name: torch.cat([state[v.name] for state in states]) for v in self.states}, hidden
 

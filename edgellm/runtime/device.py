@@ -37,7 +37,9 @@ class Device:
         self._graphs: dict[Hashable, Any] = {}
         self._follows_kernel = False
         with self.current():
-            self.stream = self._own("cuStreamDestroy", call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING))
+            self.stream = self._own(
+                "cuStreamDestroy", call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            )
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -114,7 +116,7 @@ class Device:
         status, module = cuda.cuModuleLoadData(self.artifacts.get(key, "cubin", build))
         if status != cuda.CUresult.CUDA_SUCCESS:  # from an NVRTC newer than this driver
             module = call("cuModuleLoadData", self.artifacts.rebuild(key, "cubin", build))
-        function = call("cuModuleGetFunction", self._own("cuModuleUnload", module), b"run")
+        function = call("cuModuleGetFunction", self._own("cuModuleUnload", module), kernel.entry.encode())
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         call("cuFuncSetAttribute", function, limit, kernel.shared)
         self._functions[kernel] = function

@@ -29,7 +29,9 @@ class Sampler:
             row[prompt] = 1
         settings = (sampling.temperature, sampling.top_p, sampling.repetition_penalty, sampling.top_k)
         self.device.upload(self.seen, seen)
-        self.device.upload(self.requests, np.array([(*settings, sampling.key(n), 0) for n in range(len(seen))], REQUEST))
+        self.device.upload(
+            self.requests, np.array([(*settings, sampling.key(n), 0) for n in range(len(seen))], REQUEST)
+        )
 
     def run(self, batch: int, logits: int, inputs: Mapping[str, int]) -> None:
         """Picks from `logits`, and updates the decode program's `inputs`."""

@@ -51,7 +51,7 @@ class GpuSession:
         self.executor = Executor(device, plan.programs, plan.layouts)
         if device.artifacts.built:
             log.warning(
-                "Built %d engines and kernels that the bundle had no usable copy of for this GPU; they are cached in %s.",
+                "Built %d engines and kernels that the bundle lacked for this GPU. They are cached in %s.",
                 device.artifacts.built,
                 device.artifacts.folders[-1],
             )
@@ -120,7 +120,9 @@ class GpuSession:
                 self._feed([[text[-left]] for text in texts], [len(text) - left for text in texts])
                 self.device.replay(("step", batch), partial(self._step, batch))
                 self.device.replay(("head", batch), partial(self._head, batch))
-                for own, row in zip(rows, self.device.download(self.logits_address, (batch, 1, vocabulary), _FLOAT), strict=True):
+                for own, row in zip(
+                    rows, self.device.download(self.logits_address, (batch, 1, vocabulary), _FLOAT), strict=True
+                ):
                     own.append(row)
         results = [np.concatenate(own) for own in rows]
         self.poisoned |= not all(np.isfinite(result.max()) for result in results)
@@ -132,7 +134,9 @@ class GpuSession:
         Each sequence runs in the first slot of the state and is then copied to its own, so the graphs serve them all.
         """
         device, chunk = self.device, self.plan.largest["tokens"]
-        slots = [(self.inputs[name], state.type.nbytes({"batch": 1}), state) for name, state in self.plan.states.items()]
+        slots = [
+            (self.inputs[name], state.type.nbytes({"batch": 1}), state) for name, state in self.plan.states.items()
+        ]
         for sequence, text in reversed(list(enumerate(texts))):
             for address, size, state in slots:
                 if state.role == "recurrent" or self.poisoned:
@@ -144,7 +148,7 @@ class GpuSession:
                 self._feed([tokens + tokens[-1:] * (length - len(tokens))], [past], len(tokens), len(text))
                 run = partial(self.executor.run, "prefill", {"tokens": length}, self.inputs, self.chunk_hidden)
                 if observe:
-                    run(lambda layer, result, real=len(tokens): observe(layer, _real_rows(result, real)))  # type: ignore[misc]
+                    run(partial(_observe_real_rows, observe, len(tokens)))
                 else:
                     device.replay(("prefill", length), run)
                 yield sequence, len(tokens)
@@ -154,12 +158,19 @@ class GpuSession:
                 device.copy(address + sequence * size, address, size)
 
     def _feed(self, tokens: list[list[int]], past: list[int], count: int = 1, length: int | None = None) -> None:
-        given = {"tokens": tokens, "past": past, "count": [count] * len(past), "length": [length or n + 1 for n in past]}
+        given = {
+            "tokens": tokens,
+            "past": past,
+            "count": [count] * len(past),
+            "length": [length or n + 1 for n in past],
+        }
         for name, values in given.items():
             self.device.upload(self.inputs[name], np.array(values, np.int32))
 
     def _step(self, batch: int) -> None:
-        self.executor.run("decode_batch" if batch > 1 else "decode", {"batch": batch}, self.inputs, self.inputs["hidden"])
+        self.executor.run(
+            "decode_batch" if batch > 1 else "decode", {"batch": batch}, self.inputs, self.inputs["hidden"]
+        )
 
     def _head(self, batch: int) -> None:
         self.executor.run("head_batch" if batch > 1 else "head", {"batch": batch}, self.inputs, self.logits_address)
@@ -173,8 +184,10 @@ class GpuSession:
         key, bound = weight_noise(weight)
         address, count = ctypes.c_uint64(self.inputs[weight.name]), ctypes.c_uint64(evaluate(weight.type.numel))
         blocks = min(8 * self.device.target.multiprocessors, count.value // 256 + 1)
-        self.device.launch(random_kernel(weight.dtype), (blocks,), [address, count, ctypes.c_uint(key), ctypes.c_float(bound)])
+        self.device.launch(
+            random_kernel(weight.dtype), (blocks,), [address, count, ctypes.c_uint(key), ctypes.c_float(bound)]
+        )
 
 
-def _real_rows(result: NDArray[Any], tokens: int) -> NDArray[Any]:
-    return result[:, :tokens] if result.ndim > 1 else result
+def _observe_real_rows(observe: Observer, tokens: int, layer: str, result: NDArray[Any]) -> None:
+    observe(layer, result[:, :tokens] if result.ndim > 1 else result)

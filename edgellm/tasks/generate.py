@@ -90,7 +90,7 @@ class Request:
     def accept(self, token: int, seconds: float) -> Piece:
         if token == NOT_FINITE:
             raise EdgeLLMError(
-                "The model's logits are not finite. If it overflows float16, compile it with dtype=\"bfloat16\" or "
+                'The model\'s logits are not finite. If it overflows float16, compile it with dtype="bfloat16" or '
                 '"float32"; `edgellm verify` shows whether the checkpoint is at fault.'
             )
         result, stats = self.result, self.result.stats
@@ -107,7 +107,13 @@ class Request:
         return piece
 
     def _limit_reached(self) -> str:
-        return "" if self.room else "max_new_tokens" if len(self.result.tokens) == self.limits.max_new_tokens else "context"
+        return (
+            ""
+            if self.room
+            else "max_new_tokens"
+            if len(self.result.tokens) == self.limits.max_new_tokens
+            else "context"
+        )
 
 
 def generate(shared: SharedSession, requests: Sequence[Request], sampling: Sampling) -> Iterator[Piece]:

@@ -44,7 +44,9 @@ def check_tokens(tokens: Any, vocabulary: int, context: int) -> list[int]:
             "Shorten it, or compile with a larger max_context."
         )
     if outside := [token for token in ids if not 0 <= token < vocabulary]:
-        raise EdgeLLMError(f"The token id {outside[0]} is outside the vocabulary, which runs from 0 to {vocabulary - 1}.")
+        raise EdgeLLMError(
+            f"The token id {outside[0]} is outside the vocabulary, which runs from 0 to {vocabulary - 1}."
+        )
     return ids
 
 

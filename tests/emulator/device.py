@@ -30,11 +30,15 @@ FAULTS = {1: "deadlocked", 2: "wrote past its shared memory", 3: "takes another 
 @functools.cache
 def compile_for_host(kernel):
     stamp = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(HERE.glob("*.cuh")))).hexdigest()[:8]
-    library = Path(tempfile.gettempdir()) / f"edgellm-emulator-{os.getuid()}" / f"{cubin_key(kernel, TARGET)}-{stamp}.so"
+    library = (
+        Path(tempfile.gettempdir()) / f"edgellm-emulator-{os.getuid()}" / f"{cubin_key(kernel, TARGET)}-{stamp}.so"
+    )
     if not library.exists():
         library.parent.mkdir(exist_ok=True)
         partial = library.with_suffix(f".{os.getpid()}")
-        flags = "-std=c++17 -O1 -march=native -w -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -U_FORTIFY_SOURCE"
+        flags = (
+            "-std=c++17 -O1 -march=native -w -shared -fPIC -fvisibility=hidden -fno-strict-aliasing -U_FORTIFY_SOURCE"
+        )
         command = ["g++", *flags.split(), "-I", HERE, "-I", SOURCES, "-o", partial, "-x", "c++", "-"]
         subprocess.run(command, input=kernel.source + '#include "launcher.cuh"\n', text=True, check=True)
         partial.replace(library)

@@ -1,4 +1,4 @@
-// Follows a kernel's source: runs `run` over a grid. Returns nonzero on a deadlock or a write past shared memory.
+// Follows a kernel's source: runs it over a grid. Returns nonzero on a deadlock or a write past shared memory.
 namespace emulator {
 constexpr int STACK = 64 << 10, GUARD = 4096;
 static void** arguments;
@@ -11,7 +11,7 @@ template <typename... A> void call(void (*kernel)(A...)) { call(kernel, std::ind
 template <typename... A> int arity(void (*)(A...)) { return sizeof...(A); }
 
 static void fiber() {
-  call(run);
+  call(ENTRY);
   done[threadIdx.x] = true, ++progress;
   _longjmp(scheduler, 1);
 }
@@ -30,7 +30,7 @@ __attribute__((noinline)) static void resume(char* stacks) {
 
 extern "C" __attribute__((visibility("default"))) int launch(int x, int y, int z, int shared, int count, void** given) {
   using namespace emulator;
-  if (count != arity(run)) return 3;
+  if (count != arity(ENTRY)) return 3;
   char* stacks = (char*)malloc((size_t)THREADS * STACK);
   dynamic_shared = (unsigned char*)malloc(shared + GUARD);
   arguments = given, gridDim = {x, y, z};

@@ -40,7 +40,9 @@ def _arithmetic(op: str, t: Translator, a: Operand, b: Operand, alpha: float = 1
 
 def _compare(op: str, negate: bool, t: Translator, a: Value, b: Operand) -> Value:
     other = b.dtype if isinstance(b, Value) else DType.F32 if isinstance(b, float) and not a.dtype.is_float else a.dtype
-    dtype = DType.F32 if {a.dtype, other} == {DType.F16, DType.BF16} else max(a.dtype, other, DType.I32, key=_WIDTH.index)
+    dtype = (
+        DType.F32 if {a.dtype, other} == {DType.F16, DType.BF16} else max(a.dtype, other, DType.I32, key=_WIDTH.index)
+    )
     x, y = t.tensor(a, dtype), t.tensor(b, dtype)
     if op in ("le", "ge"):  # not the negation of the opposite, which would be true for NaN
         return t.op("logical_or", t.op(op[0] + "t", x, y), t.op("eq", x, y))
@@ -175,7 +177,9 @@ def _cumsum(t: Translator, x: Value, dim: int, **_: Any) -> Value:
 
 
 @translates("linalg_vector_norm")
-def _vector_norm(t: Translator, x: Value, ord: float = 2, dim: Sequence[int] | None = None, *_: Any, **__: Any) -> Value:
+def _vector_norm(
+    t: Translator, x: Value, ord: float = 2, dim: Sequence[int] | None = None, *_: Any, **__: Any
+) -> Value:
     if ord <= 0 or math.isinf(ord):
         raise UnsupportedError(f"a norm of order {ord}")
     x, axes = t.op("abs", t.widen(x)), tuple(sorted(axis % x.rank for axis in dim or range(x.rank)))

@@ -67,7 +67,9 @@ def _slice_scatter(
     first, count, length = position(start, x.shape[axis]), source.shape[axis], x.shape[axis]
     source = t.cast(source, x.dtype)
     if step == 1:
-        return t.cat([t.slice(x, axis, 0, first), source, t.slice(x, axis, first + count, length - first - count)], axis)
+        return t.cat(
+            [t.slice(x, axis, 0, first), source, t.slice(x, axis, first + count, length - first - count)], axis
+        )
     if count == 0:
         return x
     offset = t.sub(t.iota(length), t.size(first))

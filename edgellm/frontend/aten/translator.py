@@ -77,7 +77,8 @@ class Translator(Builder):
         if isinstance(example, torch.SymInt) and example.node.expr.is_Symbol and example.node.expr not in self.symbols:
             self.name_size(example, name := f"item{len(self.data)}")
             self.data[name] = self.cast(self.reshape(operand, ()), DType.I64)
-        return self._size(example)
+        number: Scalar = self._size(example)
+        return number
 
     def tensor(self, x: Value | Scalar, dtype: DType) -> Value:
         """A tensor or a number as a value of the given type."""

@@ -78,7 +78,9 @@ def _fuse(node: Node, out: Value, residual: Value | None, fields: dict[str, Any]
     if residual and (by_expert or residual.dtype is not x.dtype):
         return []
     largest = evaluate(rows, scope.graph.largest)
-    p = Product(x.dtype, out.dtype, rows, largest, weight.dim(-1), weight.dim(-2), weight.dim(-2), residual=bool(residual))
+    p = Product(
+        x.dtype, out.dtype, rows, largest, weight.dim(-1), weight.dim(-2), weight.dim(-2), residual=bool(residual)
+    )
     p = replace(p, **fields)
     if by_expert:
         p = replace(p, chosen=node[2].dim(1), choices_per_input=node[2].dim(1) // x.dim(1))

@@ -60,6 +60,11 @@ def _gated_norm(node: Node, scope: Scope) -> tuple[Node, Node, Value] | None:
         if mixed.op != "gated_delta_rule" or mixed is not mixed.node.output or mixed.shape[1] != 1:
             continue
         exclusive = all(scope.uses[value] == 1 for value in (normed, normed.node[0], uncast(node.output)))
-        if exclusive and z.shape == normed.shape and z.shape[-1] == mixed.shape[-1] and node.output.dtype is mixed.dtype:
+        if (
+            exclusive
+            and z.shape == normed.shape
+            and z.shape[-1] == mixed.shape[-1]
+            and node.output.dtype is mixed.dtype
+        ):
             return mixed.node, normed.node, z
     return None

@@ -1,0 +1,37 @@
+"""`edgellm check`."""
+
+from edgellm.cli import flags
+from edgellm.cli.output import emit, progress, size, summary
+from edgellm.options import PREFILL_CHUNK, Options
+
+
+def check(
+    model: flags.Source,
+    target: flags.Target = "auto",
+    dtype: flags.DType = None,
+    max_context: flags.MaxContext = None,
+    max_batch: flags.MaxBatch = 1,
+    kernels: flags.Kernels = "auto",
+    prefill_chunk: flags.PrefillChunk = PREFILL_CHUNK,
+    memory: flags.Memory = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Say from the config alone whether a model compiles and fits."""
+    options = Options(dtype, max_context, max_batch, kernels, "auto", False, prefill_chunk, memory, trust_remote_code)
+    with progress() as tell:
+        from edgellm.describe import describe
+        from edgellm.frontend.source import Source
+        from edgellm.pipeline import analyse, resolve_target
+
+        resolved, _ = resolve_target(target)
+        analysis = analyse(Source(model, options), resolved, tell)
+    report, available = describe(analysis.manifest, analysis.plan), analysis.available_memory
+    fits = report["memory"]["total"] <= available if available else None
+    report |= {"compiles": True, "fits": fits, "available_memory": available}
+    if available:
+        verdict = f"It compiles, and {'fits' if fits else 'does not fit'} in {size(available)}."
+    else:
+        verdict = "It compiles. To learn whether it fits, give the card's GiB with --memory."
+    emit(report, as_json, [*summary(report), verdict])
+    analysis.check_fit()

@@ -1,0 +1,46 @@
+"""`edgellm export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from edgellm.cli import flags
+from edgellm.cli.output import emit, progress, summary
+from edgellm.options import PREFILL_CHUNK, Options, refuse_unavailable
+
+
+def export(
+    model: flags.Source,
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The bundle to write.")],
+    target: flags.Target = "auto",
+    dtype: flags.DType = None,
+    max_context: flags.MaxContext = None,
+    max_batch: flags.MaxBatch = 1,
+    kernels: flags.Kernels = "auto",
+    link: flags.Link = "auto",
+    quantize: Annotated[str | None, Option(hidden=True)] = None,
+    speculate: Annotated[int, Option(hidden=True)] = 0,
+    random_weights: flags.RandomWeights = False,
+    prefill_chunk: flags.PrefillChunk = PREFILL_CHUNK,
+    memory: flags.Memory = None,
+    trust_remote_code: flags.TrustRemoteCode = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Compile a model, and write it as a bundle."""
+    refuse_unavailable(quantize=quantize, speculate=speculate)
+    options = Options(
+        dtype, max_context, max_batch, kernels, link, random_weights, prefill_chunk, memory, trust_remote_code
+    )
+    with progress() as tell:
+        from edgellm import pipeline
+        from edgellm.describe import describe
+
+        analysis = pipeline.export(model, target, options, output, tell)
+    manifest = analysis.manifest
+    report = {"bundle": str(output), "engines": manifest.engines, **describe(manifest, analysis.plan)}
+    unused = manifest.unused_tensors
+    notes = (
+        [f"Left out {len(unused)} tensors that generating text does not use, such as {unused[0]}."] if unused else []
+    )
+    emit(report, as_json, [*summary(report), *notes, f"Wrote {output}. {manifest.engine_note}"])

@@ -1,0 +1,21 @@
+"""The arguments and flags that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Source = Annotated[str, Argument(metavar="MODEL", help="A hub id or a checkpoint folder.")]
+BundleFolder = Annotated[Path, Argument(metavar="DIR", help="A bundle made by `edgellm export`.")]
+Target = Annotated[str, Option(help="auto (this GPU), thor, orin, or an architecture from sm80 to sm121.")]
+DType = Annotated[str | None, Option(help="float16, bfloat16 or float32. The default is the checkpoint's.")]
+MaxContext = Annotated[int | None, Option(help="Tokens of prompt and answer. The default is 4096 at most.")]
+MaxBatch = Annotated[int, Option(help="Sequences that decode together.")]
+Kernels = Annotated[str, Option(help="auto, or none for TensorRT's own layers alone.")]
+Link = Annotated[str, Option(help="How kernels join engines: auto or split.")]
+RandomWeights = Annotated[bool, Option("--random-weights", help="Compile from config.json alone.")]
+PrefillChunk = Annotated[int, Option(help="Tokens of a prompt that run at a time.")]
+Memory = Annotated[float | None, Option(help="GiB that the model must fit in. The default is the target's.")]
+TrustRemoteCode = Annotated[bool, Option("--trust-remote-code", help="Run the checkpoint's own Python code.")]
+Device = Annotated[str, Option(help="cuda, or cpu to run the same IR on the reference.")]
+Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]

@@ -1,0 +1,49 @@
+"""What commands print: reports on stdout, progress on stderr."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+from edgellm.targets import GIB
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal, and nothing elsewhere."""
+    from rich.console import Console
+    from rich.text import Text
+
+    with Console(stderr=True).status("Starting") as status:
+        yield lambda step: status.update(Text(step))
+
+
+def emit(report: Mapping[str, Any], as_json: bool, lines: Iterable[str]) -> None:
+    print(json.dumps(report, indent=1) if as_json else "\n".join(lines))
+
+
+def size(count: int) -> str:
+    return f"{count / GIB:.2f} GiB" if count >= GIB else f"{count / 2**20:.1f} MiB"
+
+
+def summary(report: Mapping[str, Any]) -> Iterator[str]:
+    """The head of `describe`'s report: the model, its groups and its memory."""
+    yield (
+        f"{report['architecture']} for {report['target']}: {report['dtype']}, "
+        f"{report['context']:,} tokens, batch {report['max_batch']}"
+    )
+    yield f"{len(report['groups'])} group{'s' * (len(report['groups']) != 1)} of layers:"
+    for group in report["groups"]:
+        yield f"  {group['name']}: {len(group['layers'])} like {group['layers'][0]}"
+        yield from (f"    {line}" for line in group["mixers"])
+        yield f"    state: {', '.join(group['state']) or 'none of its own'}"
+    parts = ", ".join(f"{part} {size(report['memory'][part])}" for part in ("weights", "state", "workspace"))
+    yield f"Memory: {size(report['memory']['total'])} ({parts})"
+
+
+def runs(steps: Iterable[str]) -> str:
+    counted = ((step, len(list(same))) for step, same in groupby(steps))
+    return ", ".join(step if n == 1 else f"{step} x{n}" for step, n in counted)

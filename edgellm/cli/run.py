@@ -1,0 +1,108 @@
+"""`edgellm run`."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+import edgellm
+from edgellm.cli import flags
+from edgellm.cli.output import progress
+from edgellm.errors import EdgeLLMError
+from edgellm.options import Options
+
+if TYPE_CHECKING:
+    from edgellm.model import Model
+
+
+def run(
+    model: Annotated[str, Argument(metavar="DIR|MODEL", help="A bundle, or a model to compile first.")],
+    prompt: Annotated[str | None, Argument(help="Leave it out for a chat, one message a line.")] = None,
+    device: flags.Device = "cuda",
+    max_new_tokens: Annotated[int | None, Option(help="The default is the rest of the context.")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy. Sampling defaults to the checkpoint's.")] = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    repetition_penalty: float | None = None,
+    seed: int | None = None,
+    stop: Annotated[list[str] | None, Option(help="Stop before this text. May be repeated.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
+    target: flags.Target = "auto",
+    dtype: flags.DType = None,
+    max_context: flags.MaxContext = None,
+    kernels: flags.Kernels = "auto",
+    trust_remote_code: flags.TrustRemoteCode = False,
+) -> None:
+    """Answer a prompt, or hold a chat."""
+    options = Options(dtype, max_context, kernels=kernels, trust_remote_code=trust_remote_code)
+    loaded = open_model(model, target, options, device)
+    settings = {
+        **{"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p},
+        **{"repetition_penalty": repetition_penalty, "seed": seed, "stop": stop, "raw": raw},
+    }
+    if prompt is None:
+        _chat(loaded, settings)
+    else:
+        _answer(loaded, prompt, settings)
+
+
+def open_model(name: str, target: str, options: Options, device: str) -> Model:
+    with progress() as tell:
+        from edgellm.bundle import MANIFEST
+        from edgellm.model import check_device, compile_model
+
+        check_device(device)
+        if (Path(name).expanduser() / MANIFEST).exists():
+            if options != Options() or target != "auto":
+                raise EdgeLLMError(f"{name} is compiled already. To change how, run `edgellm export` again.")
+            tell("Loading")
+            return edgellm.load(name, device)
+        model = compile_model(name, target, options, device, tell)
+        tell("Loading")
+        model.start()
+        return model
+
+
+def _answer(model: Model, prompt: Any, settings: dict[str, Any]) -> str:
+    piece = None
+    for piece in model.stream(prompt, **settings):
+        print(piece, end="", flush=True)
+    print()
+    if piece is None and settings["max_new_tokens"] == 0:
+        return ""
+    if piece is None or piece.generation.stop_reason == "context":
+        print(f"Stopped at the end of the context, {model.manifest.context:,} tokens.", file=sys.stderr)
+    if piece is not None and sys.stderr.isatty():
+        stats = piece.generation.stats
+        print(f"[{stats.new_tokens} tokens, {stats.tokens_per_second:.0f} a second]", file=sys.stderr)
+    return "" if piece is None else piece.generation.text
+
+
+def _chat(model: Model, settings: dict[str, Any]) -> None:
+    """A model with no chat template continues each line on its own."""
+    if model.tokenizer is None:
+        raise EdgeLLMError("This model came with no tokenizer, so it takes token ids, from Python.")
+    messages: list[dict[str, str]] = []
+    chatting, terminal = model.tokenizer.chat_template and not settings["raw"], sys.stdin.isatty()
+    if terminal:
+        print("Type a message. /new starts again, and Ctrl-D ends.", file=sys.stderr)
+    while True:
+        try:
+            line = input("> " if terminal else "").removeprefix("\N{BYTE ORDER MARK}").strip()
+        except EOFError:
+            return
+        if line == "/new":
+            messages = []
+        elif line:
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                answer = _answer(model, asked if chatting else line, settings)
+            except EdgeLLMError as error:
+                if not terminal:
+                    raise
+                print(f"{error} The chat is kept; /new starts again.", file=sys.stderr)
+            else:
+                messages = [*asked, {"role": "assistant", "content": answer}]

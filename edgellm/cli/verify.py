@@ -1,0 +1,34 @@
+"""`edgellm verify`."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+from typer import Exit, Option
+
+import edgellm
+from edgellm.cli import flags
+from edgellm.cli.output import emit, progress
+
+
+def verify(
+    folder: flags.BundleFolder,
+    model: Annotated[str | None, Option(help="The original, if it is not where it was exported from.")] = None,
+    device: flags.Device = "cuda",
+    trust_remote_code: flags.TrustRemoteCode = False,
+    as_json: flags.Json = False,
+) -> None:
+    """Compare a bundle with PyTorch, layer by layer. Exits with 1 if they differ or the checkpoint looks corrupt."""
+    with progress() as tell:
+        from edgellm.verification import verify_model
+
+        tell("Loading")
+        verdict = verify_model(edgellm.load(folder, device), model, trust_remote_code, tell)
+    report = asdict(verdict) | {"passed": verdict.passed, "first_difference": verdict.first_difference}
+    width = max(len(each.name) for each in verdict.comparisons)
+    rows = [
+        f"{each.name:{width}}  error {each.error:.1e}  limit {each.limit:.1e}{'' if each.passed else '  differs'}"
+        for each in verdict.comparisons
+    ]
+    emit(report, as_json, [*rows, verdict.message])
+    if not verdict.passed:
+        raise Exit(1)

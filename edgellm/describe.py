@@ -1,0 +1,66 @@
+"""A plan as plain data: what `check`, `export` and `inspect` report."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from edgellm.bundle import Manifest
+from edgellm.ir import Graph, Node
+from edgellm.passes.profiles import profile_of
+from edgellm.passes.scopes import layer_of
+from edgellm.plan import Plan
+
+
+def describe(manifest: Manifest, plan: Plan) -> dict[str, Any]:
+    facts = ("source", "architecture", "target", "dtype", "context", "max_batch", "kernels", "unused_tensors")
+    return {
+        **{name: getattr(manifest, name) for name in facts},
+        "groups": [
+            {
+                "name": group.name,
+                "layers": [call.module for call in calls],
+                "mixers": list(dict.fromkeys(filter(None, map(_mixer, group.nodes)))),
+                "state": [f"{v.name.partition('.')[2]} {v.type}" for v in group.inputs if v.is_state],
+            }
+            for group, calls in plan.groups.items()
+        ],
+        "memory": asdict(plan.memory) | {"total": plan.memory.total},
+        "programs": {name: _steps(program, plan) for name, program in plan.programs.items()},
+        "networks": [
+            {
+                "name": network.name,
+                "ops": sorted({node.op for node in network.nodes}),
+                "profile": [
+                    {"input": str(value.type), **profile_of(value, network)._asdict()}
+                    for value in network.inputs
+                    if value.type.symbols
+                ],
+            }
+            for network in plan.networks
+        ],
+        "passes": manifest.passes + [asdict(report) for report in plan.passes],
+    }
+
+
+def _mixer(node: Node) -> str:
+    """A few words on an op that gives a layer its character."""
+    if node.op == "attention":
+        reach = "".join(f", {name} {node.attrs[name]:,}" for name in ("window", "chunk") if node.attrs[name])
+        return f"attention: {node[0].dim(2)} heads over {node[1].dim(1)} KV heads of {node[0].dim(3)}{reach}"
+    if node.op == "gated_delta_rule":
+        return f"Gated DeltaNet: {node[2].dim(2)} heads of {node[0].dim(3)} by {node[2].dim(3)}"
+    if node.op == "expert_linear":
+        return f"experts: {node[2].dim(1)} of {node[1].dim(0)}"
+    return ""
+
+
+def _steps(program: Graph, plan: Plan) -> dict[str, list[str]]:
+    """The steps of each group's first layer, and those outside any layer."""
+    parts = {calls[0].module: group.name for group, calls in plan.groups.items()} | {"": "outside the layers"}
+    steps: dict[str, list[str]] = {}
+    for node in program.nodes:
+        if node.op != "reshape" and (part := parts.get(layer_of(node))):
+            step = f"engine {node.attrs['graph'].name}" if node.op == "engine" else node.attrs.get("launch", "copy")
+            steps.setdefault(part, []).append(str(step))
+    return steps

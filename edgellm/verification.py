@@ -1,0 +1,121 @@
+"""Compares a compiled model with PyTorch layer by layer, and tells a bad compile from a bad checkpoint."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgellm.errors import EdgeLLMError
+from edgellm.frontend.eager import run_eager
+from edgellm.model import Model
+
+FLOAT32_LIMIT = 1e-4
+TOKENS, DECODE_STEPS = 96, 24
+# Any trained model finds this easy, the more so for hearing it twice.
+TEXT = 2 * (
+    "The sun rises in the east and sets in the west. There are seven days in a week: Monday, Tuesday, Wednesday, "
+    "Thursday, Friday, Saturday and Sunday. One, two, three, four, five. "
+)
+
+Results = Mapping[str, NDArray[Any]]  # by layer, and under "logits"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    error: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.limit
+
+
+@dataclass(frozen=True)
+class Verdict:
+    comparisons: list[Comparison]  # each layer, then the logits of prefill and of decode
+    checkpoint_fault: str
+
+    @property
+    def first_difference(self) -> str | None:
+        """The logits decide whether there is one. The layers say where it starts."""
+        if all(each.passed for each in self.comparisons[-2:]):
+            return None
+        return next(each.name for each in self.comparisons if not each.passed)
+
+    @property
+    def passed(self) -> bool:
+        return not self.checkpoint_fault and not self.first_difference
+
+    @property
+    def message(self) -> str:
+        if self.checkpoint_fault:
+            return f"The checkpoint looks corrupt or untrained: in PyTorch itself, {self.checkpoint_fault}."
+        if self.first_difference:
+            return f"The bundle differs from PyTorch, first in {self.first_difference}."
+        return "The bundle agrees with PyTorch."
+
+
+def verify_model(model: Model, source: str | None, trust_remote_code: bool, progress: Callable[[str], None]) -> Verdict:
+    manifest = model.manifest
+    if manifest.random_weights:
+        raise EdgeLLMError("This bundle has random weights, so there is no original to compare it with.")
+    if not (source := source or manifest.source):
+        raise EdgeLLMError("This bundle was compiled from a model in memory. Save that, and name it with --model.")
+    ids = model.tokenizer.encode(TEXT) if model.tokenizer else np.random.default_rng(0).choice(model.vocabulary, TOKENS)
+    tokens = [int(token) for token in ids[: min(TOKENS, manifest.context)]]
+    layers = [node.module for node in model.module.graphs["body"].nodes if node.op == "call"]
+    progress("Running PyTorch")
+    exact = run_eager(source, "float32", tokens, layers, trust_remote_code)
+    if exact["logits"].shape[1] != model.vocabulary:
+        raise EdgeLLMError(f"{source} has another vocabulary, so it is not the model that this bundle was made from.")
+    rounded = (
+        None if manifest.dtype == "float32" else run_eager(source, manifest.dtype, tokens, layers, trust_remote_code)
+    )
+    progress("Running the bundle")
+    return Verdict(_compare(model, tokens, exact, rounded), _fault(exact, tokens if model.tokenizer else None))
+
+
+def relative_error(out: NDArray[Any], expected: NDArray[Any]) -> float:
+    out, expected = out.astype(np.float64), expected.astype(np.float64)
+    return float(np.linalg.norm(out - expected) / np.linalg.norm(expected))
+
+
+def _compare(model: Model, tokens: list[int], exact: Results, rounded: Results | None) -> list[Comparison]:
+    chunks: dict[str, list[NDArray[Any]]] = defaultdict(list)
+
+    def observe(layer: str, result: NDArray[Any]) -> None:
+        if layer in exact and result.ndim == 3 and result.shape[2:] == exact[layer].shape[1:]:
+            chunks[layer].append(result[0])
+
+    shared, stepwise = model.start(), min(DECODE_STEPS, len(tokens) // 2)
+    with shared.lock:
+        (logits,), cut = shared.take(None).logits([tokens], stepwise, observe), len(tokens) - stepwise
+    layers = {layer: np.concatenate(parts) for layer, parts in chunks.items()}
+    cases = [(layer, layer, result, slice(cut)) for layer, result in layers.items() if len(result) == cut]
+    cases += [("prefill logits", "logits", logits, slice(cut)), ("decode logits", "logits", logits, slice(cut, None))]
+    return [
+        Comparison(
+            name,
+            relative_error(result[rows], exact[key][rows]),
+            2 * relative_error(rounded[key][rows], exact[key][rows]) if rounded else FLOAT32_LIMIT,
+        )
+        for name, key, result, rows in cases
+    ]
+
+
+def _fault(exact: Results, text: list[int] | None) -> str:
+    """What is wrong with the original's own results; empty if nothing is."""
+    if broken := next((name for name, result in exact.items() if not np.isfinite(result).all()), None):
+        return f"{broken} is not finite"
+    if text is None or len(text) < DECODE_STEPS:
+        return ""
+    logits = exact["logits"][:-1]
+    surprise = np.mean(np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(logits)), text[1:]])
+    return "it predicts plain English no better than chance" if surprise > 0.9 * math.log(logits.shape[1]) else ""
