@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from edgellm.ir import DType, Node, Size
+from edgellm.ir import DType, Node, Size, Value
 from edgellm.ir.ops import with_axis
 from edgellm.lowering.network import Network, Tensor
 
@@ -127,15 +127,39 @@ def _topk(n: Network, node: Node, x: Tensor, k: int, axis: int, largest: bool) -
     return [layer.get_output(i) if node[0].rank > 1 else n.reshape(layer.get_output(i), (k,)) for i in (0, 1)]
 
 
+def _has_16_bits(value: Value) -> bool:
+    while value.op in ("cast", "reshape", "permute", "slice", "expand") and value.dtype is DType.F32:
+        value = value.node[0]
+    return value.dtype in (DType.F16, DType.BF16)
+
+
+def exact_product(n: Network, node: Node, multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
+    """A product of the node's first two operands in which float32 means float32.
+
+    TensorRT-RTX rounds them to TF32's 11 bits whatever its flag says. So each is split into its first 8 bits, which
+    survive that, and the rest. Three products then keep 19.
+    """
+    if not n.tensorrt.is_rtx or all(map(_has_16_bits, node.inputs[:2])):
+        return multiply(a, b)
+    a_high, b_high = (n.cast(n.cast(x, DType.BF16), DType.F32) for x in (a, b))
+    a_low, b_low = n.elementwise("SUB", a, a_high), n.elementwise("SUB", b, b_high)
+    coarse = multiply(a_high, b_high)
+    fine = n.elementwise("SUM", multiply(a_high, b_low), multiply(a_low, b))
+    return n.add("select", n.unary("ISINF", coarse), coarse, n.elementwise("SUM", coarse, fine))
+
+
 @converts("matmul")
 def _matmul(n: Network, node: Node, a: Tensor, b: Tensor) -> Tensor:
-    a, b = _aligned(n, node, a, b)
-    return n.add("matrix_multiply", a, n.trt.MatrixOperation.NONE, b, n.trt.MatrixOperation.NONE)
+    plain = n.trt.MatrixOperation.NONE
+    return exact_product(n, node, lambda x, y: n.add("matrix_multiply", x, plain, y, plain), *_aligned(n, node, a, b))
 
 
 @converts("linear")
 def _linear(n: Network, node: Node, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rank, how = node[0].rank, n.trt.MatrixOperation
-    weight = n.with_rank(weight, node[1].shape, max(rank, 2))
-    y = n.add("matrix_multiply", x, how.NONE if rank > 1 else how.VECTOR, weight, how.TRANSPOSE)
+
+    def multiply(rows: Tensor, matrix: Tensor) -> Tensor:
+        return n.add("matrix_multiply", rows, how.NONE if rank > 1 else how.VECTOR, matrix, how.TRANSPOSE)
+
+    y = exact_product(n, node, multiply, x, n.with_rank(weight, node[1].shape, max(rank, 2)))
     return y if bias is None else n.elementwise("SUM", y, n.with_rank(bias, node[2].shape, rank))

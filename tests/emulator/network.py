@@ -74,9 +74,14 @@ def topk(layer, x):
     return [np.take_along_axis(x, order, axis), order]
 
 
+def tf32(x):
+    """TensorRT-RTX rounds a product's operands so, even with the TF32 flag cleared."""
+    return ((np.ascontiguousarray(x).view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+
+
 def matrix_multiply(layer, a, b):
     a, b = (x.swapaxes(-1, -2) if op.name == "TRANSPOSE" else x for x, op in ((a, layer.op0), (b, layer.op1)))
-    return a @ b
+    return tf32(a) @ tf32(b)
 
 
 def cumulative(layer, x, axis):
