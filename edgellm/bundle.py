@@ -111,6 +111,13 @@ def is_bundle(path: Path) -> bool:
     return (path / MANIFEST).is_file() and b'"edgellm_format"' in (path / MANIFEST).read_bytes()
 
 
+def _keep_users_files(old: Path, new: Path) -> None:
+    def ours(folder: str, _: list[str]) -> tuple[str, ...]:
+        return (MANIFEST, IR, WEIGHTS, TOKENIZER, "engines", "cubins") if Path(folder) == old else ()
+
+    shutil.copytree(old, new, symlinks=True, ignore=ours, dirs_exist_ok=True)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """An empty folder that becomes `path` if the block ends well. Otherwise `path` stays as it was."""
@@ -127,6 +134,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield staging
         check()
         if path.exists():
+            _keep_users_files(path, staging)
             path.rename(old)
         staging.rename(path)
     except OSError as error:

@@ -1,9 +1,11 @@
 import os
 
 import pytest
+import tiny
 import torch
 from emulator.device import EmulatedDevice
 
+import edgellm
 from edgellm.artifacts import Artifacts, cache_folder
 from edgellm.runtime.device import Device
 from edgellm.runtime.driver import find_gpu
@@ -36,3 +38,26 @@ def gpu():
 def device(request):
     """The same case runs on both, which keeps the emulator honest."""
     return request.getfixturevalue("gpu") if request.param == "gpu" else EmulatedDevice()
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A tiny Qwen3 with a tokenizer. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("checkpoint")
+    tiny.model("qwen3", vocab_size=256).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bundle(checkpoint, tmp_path_factory):
+    """`checkpoint` compiled. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("bundle")
+    edgellm.compile(checkpoint, "sm120", max_context=96, max_batch=2, prefill_chunk=32).save(folder)
+    return folder
+
+
+@pytest.fixture
+def no_builds(monkeypatch):
+    """For tests of what comes before the engines and kernels."""
+    monkeypatch.setattr("edgellm.pipeline._build", lambda *_: None)

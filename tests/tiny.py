@@ -4,7 +4,8 @@ import copy
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 BASE = {
     "vocab_size": 211,
@@ -115,10 +116,20 @@ def prompt(length, seed=0, vocabulary=211):
 
 @torch.no_grad()
 def logits(made, ids):
-    return made(torch.tensor([ids], device=made.device), use_cache=False).logits[0].float().cpu().numpy()
+    ids = torch.tensor([ids], device=made.device)
+    return made(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0].float().cpu().numpy()
 
 
 def error(out, expected):
     out, expected = (np.asarray(x).astype(np.float64) for x in (out, expected))
     assert out.shape == expected.shape
     return np.linalg.norm(out - expected) / max(np.linalg.norm(expected), 1e-30)
+
+
+def tokenizer():
+    """One token for each byte, so that any text fits and a wide character spans several."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    made = Tokenizer(models.BPE({character: n for n, character in enumerate(alphabet)}, []))
+    made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+    return PreTrainedTokenizerFast(tokenizer_object=made, chat_template=template)

@@ -59,8 +59,8 @@ class TracingCache(Cache):  # type: ignore[misc]
             raise UnsupportedError("a recurrent layer other than Gated DeltaNet")
         return recurrent_states
 
-    def update_indexer(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise UnsupportedError("sparse attention that picks its keys with an indexer")
+    def update_indexer(self, indexer_key_states: Tensor, layer_idx: int) -> Tensor:
+        return self._append(f"{layer_idx}.indexer", indexer_key_states[:, None])[:, 0]
 
     def has_previous_state(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -68,8 +68,7 @@ class TracingCache(Cache):  # type: ignore[misc]
     def get_seq_length(self, layer_idx: int = 0) -> Any:
         return ops.shared_past(self.past)
 
-    def get_query_offset(self, layer_idx: int = 0) -> int:
-        return 0  # only masks ask, and theirs comes from `past`
+    get_query_offset = get_seq_length
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
         return self.capacity, 0

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ from edgellm.options import MAX_LAYERS
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+WEIGHT_FILES = ["model*.safetensors", INDEX]
 
 
 def locate(model: str, patterns: list[str]) -> Path:
@@ -40,7 +43,24 @@ def locate(model: str, patterns: list[str]) -> Path:
         ) from error
 
 
-def read_config(folder: Path, trust_remote_code: bool) -> Any:
+def tidied(folder: Path) -> TemporaryDirectory[str]:
+    """`folder` as links, with the files that people edit written again: transformers takes no byte order mark."""
+    view = TemporaryDirectory(prefix="edgellm-")
+    for path in folder.iterdir():
+        link = Path(view.name) / path.name
+        try:
+            if path.name.endswith("config.json"):
+                link.write_text(json.dumps(json.loads(path.read_bytes())))
+            elif path.suffix == ".jinja":
+                link.write_bytes(path.read_text("utf-8-sig").encode())
+            else:
+                link.symlink_to(path)
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"Cannot read {path}: {first_line(error)}. Mend it or download it again.") from error
+    return view
+
+
+def read_config(folder: Path, view: str, trust_remote_code: bool) -> Any:
     path = folder / "config.json"
     try:
         raw = json.loads(path.read_bytes())
@@ -49,7 +69,7 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
             raise UnsupportedError(f"{path} has {layers:,} layers; the limit is {MAX_LAYERS:,}.")
         if "quantization_config" in raw or (folder / "hf_quant_config.json").exists():
             raise UnsupportedError(f"{folder} is a quantized checkpoint, which is not read yet. Use the float one.")
-        return AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        return AutoConfig.from_pretrained(view, trust_remote_code=trust_remote_code)
     except UnsupportedError:
         raise
     except Exception as error:
@@ -80,17 +100,32 @@ class Checkpoint:
         self.origins: dict[str, str] = {}  # name -> first name made with it
         self.shapes: dict[str, tuple[int, ...]] = {}
         for first in self.keys:
-            for name, tensor in self._convert(first, meta=True).items():
+            for name, tensor in self._convert(first, self.keys[first], meta=True).items():
                 self.origins[name], self.shapes[name] = first, tuple(tensor.shape)
 
     def tensor(self, name: str) -> torch.Tensor:
         """Mapped from its file, not copied, unless the model's layout differs from the stored one."""
-        return self._convert(self.origins[name], meta=False)[name]
+        first = self.origins[name]
+        return self._convert(first, self.keys[first], meta=False)[name]
+
+    def pieces(self, name: str) -> Iterator[torch.Tensor]:
+        """The tensor along its first axis. Experts that are stored one by one are converted one by one."""
+        first, shape = self.origins[name], self.shapes[name]
+        patterns = dict.fromkeys(pattern for _, pattern in self.keys[first])
+        lists = [[entry for entry in self.keys[first] if entry[1] == p] for p in patterns]
+        stacked = len(shape) == 3 and all(len(entries) == shape[0] for entries in lists)
+        for entries in zip(*lists, strict=True) if stacked else [self.keys[first]]:
+            yield self._convert(first, entries, meta=False)[name]
 
     def unused(self, names: Iterable[str]) -> list[str]:
         """The stored tensors that none of `names` is made from."""
         used = {key for name in names if name in self.origins for key, _ in self.keys[self.origins[name]]}
         return sorted(self.files.keys() - used)
+
+    def strays(self) -> list[str]:
+        """The stored tensors that the model has no place for, and that transformers does not expect either."""
+        expected = "|".join([*(self.model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq"])
+        return [key for key in self.unused(self.origins) if not re.search(expected, key)]
 
     def _map_keys(self) -> None:
         mapping = get_model_conversion_mapping(self.model)
@@ -105,13 +140,13 @@ class Checkpoint:
             if name in wanted:
                 self.keys.setdefault(name, []).append((key, pattern or ""))
 
-    def _convert(self, first: str, meta: bool) -> dict[str, torch.Tensor]:
+    def _convert(self, first: str, entries: Sequence[tuple[str, str]], meta: bool) -> dict[str, torch.Tensor]:
         read = self.stored.__getitem__ if meta else self._read
-        key, pattern = self.keys[first][0]
+        key, pattern = entries[0]
         if not pattern:
             return {first: read(key)}
         converter = copy.deepcopy(self.converters[pattern])
-        for key, pattern in self.keys[first]:
+        for key, pattern in entries:
             converter.add_tensor(first, key, pattern, partial(read, key))
         try:
             made = converter.convert(first, model=self.model, config=self.model.config)

@@ -23,6 +23,8 @@ _define(
     "state(Tensor past, *, str name, str role, int[] shape, ScalarType dtype) -> Tensor",
     lambda past, *, name, role, shape, dtype: past.new_empty((past.shape[0], *shape), dtype=dtype),
 )
+# The translation refuses it, unless `blocks` is given and is -1 throughout.
+_define("refuse(Tensor mask, Tensor? blocks, *, str cause) -> Tensor", lambda mask, blocks, *, cause: _like(mask))
 _define("shared_past(Tensor past) -> Tensor", lambda past: past.new_empty((), dtype=torch.int64))
 _define("kv_update(Tensor cache, Tensor new, Tensor past) -> Tensor", lambda cache, new, past: _like(cache))
 _define(

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM
 
 from edgellm.errors import CheckpointError
+from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, locate, tidied
 from edgellm.frontend.skeleton import first_line
 
 
@@ -19,9 +20,10 @@ def run_eager(
     """The output of each of `layers`, and the "logits", with one row for each token."""
     results: dict[str, NDArray[Any]] = {}
     try:
-        model = AutoModelForCausalLM.from_pretrained(
-            source, dtype=getattr(torch, dtype), attn_implementation="eager", trust_remote_code=trust_remote_code
-        )
+        with tidied(locate(source, SMALL_FILES + WEIGHT_FILES)) as folder:
+            model = AutoModelForCausalLM.from_pretrained(
+                folder, dtype=getattr(torch, dtype), attn_implementation="eager", trust_remote_code=trust_remote_code
+            )
         modules = {model.get_submodule(layer): layer for layer in layers}
     except Exception as error:
         raise CheckpointError(
@@ -33,6 +35,7 @@ def run_eager(
 
     for module in modules:
         module.register_forward_hook(keep)
+    ids = torch.tensor([tokens])
     with torch.no_grad():
-        results["logits"] = model(torch.tensor([tokens]), use_cache=False).logits[0].float().numpy()
+        results["logits"] = model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0].float().numpy()
     return results

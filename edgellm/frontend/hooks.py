@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,20 +11,29 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, masking_utils
 from transformers.activations import ACT2FN
 from transformers.integrations.moe import ExpertsInterface
-from transformers.masking_utils import causal_mask_function
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from edgellm.errors import UnsupportedError
 from edgellm.frontend.cache import TracingCache
 from edgellm.frontend.custom_ops import ops
+from edgellm.frontend.masks import additive_mask
 
 NAME = "edgellm"
 # Arguments that eager attention ignores too. The window is taken from the mask, where every model has it.
 IGNORED_ARGUMENTS = frozenset(
-    {"dropout", "sliding_window", "is_causal", "position_ids", "use_cache", "deterministic", "return_dict"}
+    {
+        "dropout",
+        "sliding_window",
+        "is_causal",
+        "position_ids",
+        "use_cache",
+        "deterministic",
+        "return_dict",
+        "logits_to_keep",
+    }
 )
 
 
@@ -48,11 +56,12 @@ class Hooks:
             "causal_conv1d_fn": self.convolution,
             "torch_chunk_gated_delta_rule": self.delta_rule,
             "torch_recurrent_gated_delta_rule": self.delta_rule,
+            "maybe_pad_block_sequence_ids": lambda blocks, *_: blocks,
         }
         with ExitStack() as stack:
             for interface, hook in interfaces.items():
                 stack.enter_context(mock.patch.dict(interface._global_mapping, {NAME: hook}))
-            for code in {sys.modules[type(module).__module__] for module in self.model.modules()}:
+            for code in {masking_utils, *(sys.modules[type(module).__module__] for module in self.model.modules())}:
                 for name in functions.keys() & vars(code).keys():
                     stack.enter_context(
                         mock.patch.object(code, name, _while_tracing(functions[name], vars(code)[name]))
@@ -60,17 +69,7 @@ class Hooks:
             yield
 
     def mask(self, *, q_length: int, mask_function: Any, dtype: torch.dtype, **rest: Any) -> Tensor:
-        kinds = _mask_kinds(mask_function)
-        if kinds not in ({"causal"}, {"causal", "sliding_window_overlay"}, {"causal", "chunked_overlay"}):
-            raise UnsupportedError(f"an attention mask that is not causal, windowed or chunked ({', '.join(kinds)})")
-        visible = ops.causal_mask(
-            self.cache.past,
-            tokens=q_length,
-            capacity=self.cache.capacity,
-            window=rest["local_size"] if "sliding_window_overlay" in kinds else 0,
-            chunk=rest["local_size"] if "chunked_overlay" in kinds else 0,
-        )
-        return torch.where(visible, torch.zeros((), dtype=dtype), torch.finfo(dtype).min)
+        return additive_mask(self.cache, q_length, mask_function, dtype, rest.get("local_size", 0))
 
     def attention(
         self,
@@ -82,13 +81,24 @@ class Hooks:
         scaling: float | None = None,
         softcap: float | None = None,
         s_aux: Tensor | None = None,
+        position_bias: Tensor | None = None,
+        indices: Tensor | None = None,
         **rest: Any,
     ) -> tuple[Tensor, None]:
         given = {name for name, argument in rest.items() if argument is not None and argument is not False}
         if unknown := {name for name in given - IGNORED_ARGUMENTS if not name.startswith("output_")}:
             raise UnsupportedError(f"the attention argument {', '.join(sorted(unknown))}")
         if attention_mask is None:
-            raise UnsupportedError("attention with no causal mask")
+            if not getattr(module, "is_causal", False) or rest.get("is_causal") is False or rest.get("sliding_window"):
+                raise UnsupportedError("attention with no causal mask")
+            attention_mask = additive_mask(
+                self.cache, query.shape[2], masking_utils.causal_mask_function, query.dtype, 0
+            )
+        if indices is not None and indices.shape[-1] < key.shape[2]:  # sparse attention: the keys that each token sees
+            unseen = torch.ones(*indices.shape[:2], key.shape[2], dtype=torch.bool).scatter(2, indices.long(), False)
+            attention_mask = attention_mask.masked_fill(unseen[:, None], torch.finfo(attention_mask.dtype).min)
+        if position_bias is not None:
+            attention_mask = attention_mask.float() + position_bias
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
         sinks = None if s_aux is None else s_aux.float().flatten()
         mixed = ops.sdpa(query.transpose(1, 2), key, value, attention_mask, sinks, scale=scale, softcap=softcap or 0.0)
@@ -149,16 +159,6 @@ def experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
     x = hidden_states[:, None]
     inner = self._apply_gate(project(x, "gate_up_proj")) if self.has_gate else self.act_fn(project(x, "up_proj"))
     return (project(inner, "down_proj") * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
-
-
-def _mask_kinds(function: Any) -> set[str]:
-    """The names of the conditions that a transformers mask function joins with `and`."""
-    if function is causal_mask_function:
-        return {"causal"}
-    maker = getattr(function, "__qualname__", "unnamed").split(".")[0]
-    if maker != "and_masks":
-        return {maker}
-    return {kind for part in inspect.getclosurevars(function).nonlocals["mask_functions"] for kind in _mask_kinds(part)}
 
 
 def _while_tracing(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 
 from edgellm.errors import CheckpointError, EdgeLLMError
 from edgellm.frontend import skeleton
-from edgellm.frontend.checkpoint import INDEX, SMALL_FILES, Checkpoint, locate, read_config
+from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, Checkpoint, locate, read_config, tidied
 from edgellm.options import DEFAULT_CONTEXT, DTYPES, Options
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
@@ -32,7 +35,7 @@ class Source:
         elif isinstance(model, str | os.PathLike):
             self.folder = locate(os.fspath(model), SMALL_FILES)
             self.name = str(self.folder) if Path(model).expanduser().is_dir() else str(model)
-            config = read_config(self.folder, options.trust_remote_code)
+            config = read_config(self.folder, self._view.name, options.trust_remote_code)
             self.dtype = self._choose_dtype(config.dtype or config.get_text_config().dtype or torch.float32)
             self.model = skeleton.from_config(config, getattr(torch, self.dtype), options.trust_remote_code)
         else:
@@ -45,6 +48,11 @@ class Source:
         self.constants: dict[str, torch.Tensor] = {}  # made by the model's code; the trace finds them
         self._stored_as: dict[str, str] = {}
 
+    @cached_property
+    def _view(self) -> TemporaryDirectory[str]:
+        assert self.folder is not None
+        return tidied(self.folder)
+
     def open_weights(self, *, fetch: bool) -> bool:
         """Read the checkpoint's headers. Without `fetch`, weights that are still on the hub are left there.
 
@@ -53,7 +61,7 @@ class Source:
         if self.loaded is not None or self.options.random_weights or self.checkpoint or self.folder is None:
             return False
         if fetch:
-            locate(self.name, ["model*.safetensors", INDEX])
+            locate(self.name, WEIGHT_FILES)
         elif str(self.folder) != self.name:
             return False
         checkpoint = self.checkpoint = Checkpoint(self.folder, self.model)
@@ -82,6 +90,9 @@ class Source:
                     f"{list(tensors[name].shape)}. Use the config that came with these weights."
                 )
             self._stored_as[name] = stored
+        if strays := self.checkpoint.strays():
+            message = "%s holds %d tensors that its config has no place for, such as %s. They are left out."
+            logging.getLogger("edgellm").warning(message, self.folder, len(strays), strays[0])
         return self.checkpoint.unused(self._stored_as.values())
 
     def is_random(self, name: str) -> bool:
@@ -104,11 +115,17 @@ class Source:
                 raise CheckpointError(f"{name} is on the meta device and has no values. Compile from the folder.")
         return own.detach()
 
+    def pieces(self, name: str) -> Iterable[torch.Tensor]:
+        """`tensor`, cut along its first axis where that saves memory."""
+        if self.checkpoint and name in self._stored_as:
+            return self.checkpoint.pieces(self._stored_as[name])
+        return [self.tensor(name)]
+
     def tokenizer(self) -> Any:
         if self.folder is None or not any((self.folder / name).exists() for name in TOKENIZER_FILES):
             return None
         try:
-            return AutoTokenizer.from_pretrained(self.folder, trust_remote_code=self.options.trust_remote_code)
+            return AutoTokenizer.from_pretrained(self._view.name, trust_remote_code=self.options.trust_remote_code)
         except Exception as error:
             raise CheckpointError(
                 f"Cannot read the tokenizer in {self.folder} ({skeleton.first_line(error)}). Download it again."
@@ -119,7 +136,7 @@ class Source:
         config = getattr(self.loaded or self.model, "generation_config", None) or GenerationConfig()
         if self.loaded is None and self.folder and (self.folder / "generation_config.json").exists():
             try:
-                config = GenerationConfig.from_pretrained(self.folder)
+                config = GenerationConfig.from_pretrained(self._view.name)
             except (OSError, ValueError) as error:
                 raise CheckpointError(
                     f"Cannot read {self.folder / 'generation_config.json'} ({skeleton.first_line(error)})."

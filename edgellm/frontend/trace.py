@@ -6,6 +6,7 @@ import contextlib
 import inspect
 import io
 import logging
+import re
 import threading
 import traceback
 import warnings
@@ -66,7 +67,13 @@ def trace(source: Source) -> Module:
         step = Step(source.model, source.context)
         with step.hooks.installed():
             shapes = [by_sequence | {1: dims["tokens"]}, *[by_sequence] * 3]
-            program = torch.export.export(step, (example, *lengths), dynamic_shapes=shapes, strict=False)
+            program = torch.export.export(
+                step,
+                (example, *lengths),
+                dynamic_shapes=shapes,
+                strict=False,
+                prefer_deferred_runtime_asserts_over_guards=True,
+            )
         graph, source.constants = translate(program, ("batch", "tokens"), ranges)
     return Module({"body": graph})
 
@@ -92,6 +99,8 @@ def _refusing(model: nn.Module) -> Iterator[None]:
         cause = (
             str(error) if isinstance(error, UnsupportedError) else f"code that cannot be traced ({first_line(error)})"
         )
+        if guard := re.search(r"generated guard (.*)\.|specialized it to be (a constant.*?\))", str(error)):
+            cause = f"code that holds only for some sizes ({guard[1] or guard[2]})"
         raise refusal(model, cause + line) from error
 
 

@@ -15,6 +15,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from edgellm.errors import UnsupportedError
 from edgellm.frontend.aten import Translator, find_translation
+from edgellm.frontend.aten.complex import involves_complex, translate_complex
+from edgellm.frontend.guards import check_guards, settled_sizes
 from edgellm.ir import Graph, Range, Value
 from edgellm.ir.ops import InvalidOpError
 
@@ -44,6 +46,8 @@ def translate(
     for node in placeholders:
         for size, name in zip(node.meta["val"].shape, axes, strict=False):
             t.name_size(size, name)
+    check_guards(program.graph, t.symbols, ranges)
+    t.symbols = settled_sizes(program.graph) | t.symbols
     arguments: list[Any] = []
     by_identity: dict[int, Value] = {}  # tied parameters are one weight
     for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
@@ -155,9 +159,12 @@ def _call(t: Translator, node: fx.Node, args: Any, kwargs: Any) -> Any:
     try:
         if _is_scalar(node):
             return t.scalar(example, args[0] if args else None)
+        if involves_complex(args, example):
+            return translate_complex(t, op, args, kwargs, node.meta["val"])
         if (translation := find_translation(op)) is None:
             raise UnsupportedError("no translation")
         t.example = example
         return t.conform(translation(t, *args, **kwargs), example)
     except (UnsupportedError, InvalidOpError) as error:
-        raise UnsupportedError(f"the op {op} ({error}) in {t.module or 'the model'} ({t.source})") from error
+        cause = error if getattr(op, "namespace", "") == "edgellm" else f"the op {op} ({error})"
+        raise UnsupportedError(f"{cause} in {t.module or 'the model'} ({t.source})") from error

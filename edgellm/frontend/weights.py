@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -40,9 +40,15 @@ class Weights:
         elif value.op in ("cast", "reshape"):
             yield from (block.astype(value.dtype.numpy, copy=False) for block in self.blocks(value.node[0]))
         else:
-            whole = torch.atleast_1d(self._compute(value) if value.producer else self.source.tensor(value.name))
-            for rows in whole.split(max(1, BLOCK_ELEMENTS * len(whole) // max(1, whole.numel()))):
-                yield to_numpy(rows.to(torch_dtype(value.dtype)))
+            for piece in map(torch.atleast_1d, self._pieces(value)):
+                for rows in piece.split(max(1, BLOCK_ELEMENTS * len(piece) // max(1, piece.numel()))):
+                    yield to_numpy(rows.to(torch_dtype(value.dtype)))
+
+    def _pieces(self, value: Value) -> Iterable[torch.Tensor]:
+        value = self._resolve(value)
+        if value.op == "permute" and (order := value.node.attrs["order"])[0] == 0:
+            return (piece.permute(order) for piece in self._pieces(value.node[0]))
+        return [self._compute(value)] if value.producer else self.source.pieces(value.name)
 
     def _resolve(self, value: Value) -> Value:
         return self.recipes.get(value.name, value) if value.producer is None else value

@@ -20,6 +20,7 @@ from edgellm.passes.group import group_layers
 from edgellm.passes.head import split_head
 from edgellm.passes.norms import fuse_norms
 from edgellm.passes.partition import partition
+from edgellm.passes.positions import anchor_positions
 from edgellm.passes.profiles import plan_profiles
 from edgellm.passes.rings import shrink_rings
 from edgellm.passes.rope import fuse_rope
@@ -42,6 +43,7 @@ def portable_passes() -> list[Pass]:
     """These depend on no target. A bundle stores their result."""
     return [
         simplify,
+        anchor_positions,
         fold_constants,
         fuse_activations,
         fuse_norms,

@@ -11,7 +11,7 @@ import numpy as np
 
 from edgellm.errors import UnsupportedError
 from edgellm.frontend.aten.translator import TRANSLATIONS, Scalar, Translator, translates
-from edgellm.ir import DType, Value, ops
+from edgellm.ir import DType, Value, ops, product
 
 Operand = Value | Scalar
 _WIDTH = [DType.BOOL, DType.I32, DType.I64, DType.BF16, DType.F16, DType.F32]
@@ -164,6 +164,30 @@ def _log1p(t: Translator, x: Value) -> Value:
     x = t.widen(x)
     series = t.mul(x, t.add(t.mul(x, t.sub(t.mul(x, 1 / 3), 0.5)), 1))
     return t.where(t.binary("lt", t.op("abs", x), 0.01), series, t.op("log", t.add(x, 1)))
+
+
+@translates("erfinv")
+def _erfinv(t: Translator, x: Value) -> Value:
+    """Winitzki's estimate, good to 2e-3, and then Newton's method."""
+    x, a = t.widen(x), 0.147
+    log = t.op("log", t.mul(t.sub(1, x), t.add(1, x)))
+    half = t.add(t.mul(log, 0.5), 2 / (math.pi * a))
+    square = t.sub(t.op("sqrt", t.sub(t.mul(half, half), t.mul(log, 1 / a))), half)
+    y = guess = t.mul(t.op("sign", x), t.op("sqrt", t.op("abs", square)))
+    for _ in range(2):
+        y = t.sub(y, t.mul(t.sub(t.op("erf", y), x), t.mul(t.op("exp", t.mul(y, y)), math.sqrt(math.pi) / 2)))
+    return t.where(t.binary("eq", t.op("abs", x), 1), t.mul(x, math.inf), t.where(t.op("isnan", y), guess, y))
+
+
+@translates("var.correction")
+def _variance(
+    t: Translator, x: Value, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
+) -> Value:
+    x = t.widen(x if x.rank else t.unsqueeze(x, 0))
+    axes = tuple(sorted(axis % x.rank for axis in dim or range(x.rank)))
+    centred, count = t.sub(x, t.op("mean", x, axes=axes)), t.widen(t.size(product(x.shape[axis] for axis in axes)))
+    freedom = t.binary("maximum", t.sub(count, 1 if correction is None else correction), 0)
+    return t.binary("div", t.op("sum", t.mul(centred, centred), axes=axes), freedom)
 
 
 @translates("softmax", "_softmax")

@@ -49,8 +49,9 @@ class Translator(Builder):
     def __init__(self) -> None:
         super().__init__()
         self.inputs: list[Value] = []
-        self.symbols: dict[Any, str] = {}  # torch's symbols -> ours
+        self.symbols: dict[Any, Size] = {}  # torch's symbols -> ours
         self.data: dict[str, Value] = {}  # symbols that stand for a tensor's value, not for a size
+        self._items: dict[Value, str] = {}
 
     @property
     def result(self) -> TensorType:
@@ -62,7 +63,7 @@ class Translator(Builder):
 
     def name_size(self, size: Any, name: str) -> None:
         if isinstance(size, torch.SymInt):
-            self.symbols[size.node.expr] = name
+            self.symbols[size.node.expr] = symbol(name)
 
     def type_of(self, tensor: torch.Tensor) -> TensorType:
         result = TensorType(dtype_of(tensor.dtype), tuple(self._size(size) for size in tensor.shape))
@@ -75,8 +76,7 @@ class Translator(Builder):
         if not isinstance(example, torch.SymInt | int | float):
             raise UnsupportedError("a condition or a fraction that depends on sizes or data")
         if isinstance(example, torch.SymInt) and example.node.expr.is_Symbol and example.node.expr not in self.symbols:
-            self.name_size(example, name := f"item{len(self.data)}")
-            self.data[name] = self.cast(self.reshape(operand, ()), DType.I64)
+            self.symbols[example.node.expr] = self._item(operand)
         number: Scalar = self._size(example)
         return number
 
@@ -102,6 +102,17 @@ class Translator(Builder):
             raise UnsupportedError(f"its result is {wanted}, not {result.type}")
         return self.reshape(self.cast(result, wanted.dtype), wanted.shape)
 
+    def _item(self, x: Value) -> Size:
+        """Sums are seen through, so that the distance from `past` to `past + tokens` is a known size."""
+        if x.op == "add":
+            return self._item(x.node[0]) + self._item(x.node[1])
+        if x.op in ("constant", "size") and not x.dtype.is_float:
+            known: Size = x.node.attrs.get("size") or int(x.node.attrs["value"])
+            return known
+        name = self._items.setdefault(x, f"item{len(self._items)}")
+        self.data[name] = self.cast(self.reshape(x, ()), DType.I64)
+        return symbol(name)
+
     def _size(self, size: Any) -> Any:
         return self._polynomial(size.node.expr) if isinstance(size, torch.SymInt) else size
 
@@ -109,7 +120,7 @@ class Translator(Builder):
         if expr.is_Integer:
             return int(expr)
         if expr in self.symbols:
-            return symbol(self.symbols[expr])
+            return self.symbols[expr]
         if expr.is_Add:
             return sum(map(self._polynomial, expr.args))
         if expr.is_Mul:

@@ -1,0 +1,62 @@
+"""The time and host memory that an export takes: `python benchmarks/export_cost.py FOLDER [export's flags]`.
+
+With `--layers N`, FOLDER's config is cut to that depth and given random weights on disk first.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from edgellm.targets import GIB
+
+
+def write_checkpoint(source: Path, layers: int, folder: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    settings = json.loads((source / "config.json").read_bytes()) | {"num_hidden_layers": layers}
+    if "layer_types" in settings:
+        settings["layer_types"] = settings["layer_types"][:layers]
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**settings), dtype=torch.bfloat16)
+    for parameter in model.to_empty(device="cpu").parameters():
+        parameter.data.uniform_(-0.02, 0.02)
+    model.save_pretrained(folder, max_shard_size="2GB")
+
+
+def watch(command: list[str]) -> str:
+    """Private memory leaves out the checkpoint's mapped pages, which the kernel may drop at will."""
+    start, peaks = time.perf_counter(), {"RssAnon": 0, "VmHWM": 0}
+    with subprocess.Popen(command) as process:
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            for name, kib in re.findall(r"(RssAnon|VmHWM):\s+(\d+)", status):
+                peaks[name] = max(peaks[name], 1024 * int(kib))
+            time.sleep(0.005)
+    if process.returncode:
+        raise SystemExit(process.returncode)
+    private, resident = (peak / GIB for peak in peaks.values())
+    return f"{time.perf_counter() - start:.0f} s, {private:.2f} GiB private, {resident:.2f} GiB resident"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--layers", type=int)
+    arguments, flags = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch) / "checkpoint" if arguments.layers else arguments.folder
+        if arguments.layers:
+            write_checkpoint(arguments.folder, arguments.layers, source)
+        stored = sum(path.stat().st_size for path in source.glob("*.safetensors"))
+        cost = watch([sys.executable, "-m", "edgellm", "export", str(source), "-o", f"{scratch}/bundle", *flags])
+    print(f"{stored / 1e9:.1f} GB on disk: {cost}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,98 @@
+"""The commands, as a user types them."""
+
+import io
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+import edgellm
+from edgellm.cli import main
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed
+        return printed
+
+    return call
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, edgellm.cli; print({'torch', 'numpy', 'transformers', 'cuda.bindings'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+def test_export_then_inspect(cli, checkpoint, tmp_path):
+    printed = cli("export", checkpoint, "--target", "thor", "-o", tmp_path / "out", "--dtype", "float16").out
+    assert "trial build" in printed
+    report = json.loads(cli("inspect", tmp_path / "out", "--json").out)
+    assert (report["target"], report["dtype"], report["engines"]) == ("sm110", "float16", "trial")
+    assert report["groups"][0]["state"] == ["keys f16[1, 2, 1024, 32]", "values f16[1, 2, 1024, 32]"]
+    assert report["memory"]["state"] == 2 * 2 * 2 * 1024 * 32 * 2
+    assert "decode, group0: product, rope, attention, product x3\n" in cli("inspect", tmp_path / "out").out
+    assert " = attention(" in cli("inspect", tmp_path / "out", "--ir").out
+
+
+def test_check_needs_only_the_config(cli, checkpoint, tmp_path):
+    shutil.copy(checkpoint / "config.json", tmp_path)
+    assert "fits in 64.00 GiB" in cli("check", tmp_path, "--target", "orin").out
+    printed = cli("check", tmp_path, "--target", "orin", "--memory", 0.0001, "--json", status=2)
+    assert json.loads(printed.out)["fits"] is False
+    assert "The model needs" in printed.err
+
+
+def test_run_prints_the_answer_alone(cli, bundle):
+    expected = edgellm.load(bundle, "cpu").generate("[bold]hi", 9).text
+    assert cli("run", bundle, "[bold]hi", "--device", "cpu", "--max-new-tokens", 9).out == expected + "\n"
+
+
+def test_run_compiles_a_checkpoint_and_reports_the_end_of_the_context(cli, checkpoint, no_builds):
+    assert "end of the context, 24" in cli("run", checkpoint, "hi", "--device", "cpu", "--max-context", 24).err
+
+
+def test_a_chat_remembers(cli, bundle, monkeypatch):
+    model, messages, expected = edgellm.load(bundle, "cpu"), [], ""
+    for line in ("one", "two"):
+        messages.append({"role": "user", "content": line})
+        messages.append({"role": "assistant", "content": model.generate(messages, 4, temperature=2, seed=1).text})
+        expected += messages[-1]["content"] + "\n"
+    monkeypatch.setattr("sys.stdin", io.StringIO("\N{BYTE ORDER MARK}one\r\n\r\ntwo"))
+    assert cli("run", bundle, "--device", "cpu", "--max-new-tokens", 4, "--temperature", 2, "--seed", 1).out == expected
+
+
+def test_verify_names_the_first_layer_that_differs(cli, bundle, tmp_path):
+    folder = shutil.copytree(bundle, tmp_path / "bundle")
+    shutil.rmtree(folder / "tokenizer")  # or it would rightly call these random weights untrained
+    assert "agrees with PyTorch" in cli("verify", folder, "--device", "cpu").out
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "weights.safetensors").items()}
+    weights["model.layers.1.mlp.down_proj.weight"] *= 1.01
+    save_file(weights, folder / "weights.safetensors")
+    assert "first in model.layers.1." in cli("verify", folder, "--device", "cpu", status=1).out
+
+
+def test_verify_tells_a_bad_checkpoint_from_a_bad_compile(cli, bundle):
+    report = json.loads(cli("verify", bundle, "--device", "cpu", "--json", status=1).out)
+    assert report["first_difference"] is None
+    assert "no better than chance" in report["checkpoint_fault"]
+
+
+def test_doctor(cli):
+    report = json.loads(cli("doctor", "--json").out)
+    assert report["tensorrt"]["detail"].startswith("TensorRT")
+    assert report["nvrtc"]["ok"]
+
+
+def test_a_refusal_is_one_line_and_leaves_nothing(checkpoint, tmp_path):
+    command = [sys.executable, "-m", "edgellm", "export", checkpoint, "--target", "sm1", "-o", tmp_path / "out"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+    assert not list(tmp_path.iterdir())
