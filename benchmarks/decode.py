@@ -7,8 +7,8 @@ from collections import defaultdict
 import numpy as np
 
 import edgellm
+from edgellm.driver import require_gpu
 from edgellm.model import Model
-from edgellm.runtime.driver import require_gpu
 
 NEW_TOKENS = 128
 

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from edgellm.errors import EdgeLLMError
 
 if TYPE_CHECKING:
     from edgellm.model import Model
 
-__all__ = ["EdgeLLMError", "compile", "load"]
+__all__ = ["EdgeLLMError", "compile", "export_engine", "load", "register_converter", "register_plugins"]
 __version__ = "0.1.0"
+
+_Converter = TypeVar("_Converter", bound=Callable[..., Any])
 
 # Each function imports what it needs, so that `import edgellm` is quick and loading a bundle needs no compiler.
 
 
-def compile(
+@overload
+def compile(model: object, target: str = ..., *, example_inputs: None = None, **options: Any) -> Model: ...
+@overload
+def compile(model: object, target: str = ..., *, example_inputs: object, **options: Any) -> Any: ...
+def compile(  # type: ignore[misc]
     model: object,
     target: str = "auto",
     *,
@@ -35,28 +42,74 @@ def compile(
     prefill_chunk: int = 512,
     memory: float | None = None,
     trust_remote_code: bool = False,
-) -> Model:
-    """Compile a hub id, a checkpoint folder or a loaded transformers model. docs/api.md explains each option.
+    jetpack: str | None = None,
+    fallback: bool = False,
+) -> Any:
+    """Compile a language model, or any module that comes with `example_inputs`. docs/api.md explains each option.
 
-    The result owns a copy of the weights, and goes onto `device` when it is first used.
+    The result goes onto `device` when it is first used.
     """
-    from edgellm.model import compile_model
+    from edgellm.destination import find_destination
     from edgellm.options import Options, refuse_unavailable
 
-    refuse_unavailable(
-        example_inputs=example_inputs, dynamic_shapes=dynamic_shapes, quantize=quantize, speculate=speculate
-    )
-    name = None if dtype is None else str(dtype).removeprefix("torch.")
+    refuse_unavailable(quantize=quantize, speculate=speculate)
     options = Options(
-        name, max_context, max_batch, kernels, link, random_weights, prefill_chunk, memory, trust_remote_code
+        dtype, max_context, max_batch, kernels, link, random_weights, prefill_chunk, memory, trust_remote_code
     )
-    return compile_model(model, target, options, device)
+    where = find_destination(target, jetpack, device)
+    if example_inputs is not None:
+        from edgellm.modules.compiled import compile_module
+
+        return compile_module(model, example_inputs, dynamic_shapes, where, options, fallback)
+    if dynamic_shapes is not None or fallback:
+        raise EdgeLLMError("dynamic_shapes and fallback are for plain modules, and need example_inputs.")
+    from edgellm.model import compile_model
+
+    return compile_model(model, where, options)
 
 
-def load(path: str | os.PathLike[str], device: str = "cuda") -> Model:
+def load(path: str | os.PathLike[str], device: str = "cuda") -> Any:
     """Open a bundle on the GPU, building any engine that it lacks, or with `device="cpu"` on the reference."""
-    from edgellm.model import Model
+    from edgellm.bundle import Bundle
 
-    model = Model(Path(path).expanduser().resolve(), device)
-    model.start()
-    return model
+    bundle = Bundle(Path(path).expanduser().resolve())
+    loaded: Any
+    if bundle.manifest.signature:
+        from edgellm.modules.compiled import load_module
+
+        loaded = load_module(bundle, device)
+    else:
+        from edgellm.model import Model
+
+        loaded = Model(bundle, device)
+    loaded.start()
+    return loaded
+
+
+def export_engine(
+    model: object, path: str | os.PathLike[str], target: str = "auto", *, jetpack: str | None = None, **options: Any
+) -> dict[str, Any]:
+    """Write one engine with its weights inside, and its description, which is also returned.
+
+    `model` is a language model as `compile` takes it, with `compile`'s options; a bundle; or what `compile` returned.
+    """
+    from edgellm import pipeline
+    from edgellm.destination import find_destination
+    from edgellm.options import Options
+
+    return pipeline.export_engine(model, find_destination(target, jetpack), Options(**options), Path(path))
+
+
+def register_converter(op: Any) -> Callable[[_Converter], _Converter]:
+    """Decorates a function of (builder, *the op's arguments) that writes a torch op in IR. See docs/operators.md."""
+    from edgellm.frontend.aten.translator import key_of, translates
+
+    return translates(key_of(op))
+
+
+def register_plugins() -> None:
+    """Call this before TensorRT loads a standalone engine that was made with `link="plugin"`."""
+    from edgellm.lowering.library import find_tensorrt
+    from edgellm.plugins.binding import register
+
+    register(find_tensorrt(gpu_present=True).api)

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import hashlib
 import os
+import shutil
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from edgellm.errors import BundleError
@@ -19,14 +21,31 @@ def cache_folder() -> Path:
     return Path(os.environ.get("EDGELLM_CACHE") or default)
 
 
+@contextmanager
+def private_folder() -> Iterator[Path]:
+    """A path for a bundle that is not to be kept. Not in /tmp, which may be held in memory."""
+    path = cache_folder() / "unsaved" / uuid.uuid4().hex
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
+
+
 class Artifacts:
     def __init__(self, folders: Sequence[Path]) -> None:
         """Writes to the last folder, and searches it first, so that a rebuilt copy wins."""
         self.folders = folders
         self.built = 0
+        self._used: set[tuple[str, str]] = set()
 
     def get(self, key: str, suffix: str, build: Callable[[], bytes]) -> bytes:
+        self._used.add((key, suffix))
         return self.find(key, suffix) or self.rebuild(key, suffix, build)
+
+    def copy_used(self, folder: Path) -> None:
+        for key, suffix in self._used:
+            if data := self.find(key, suffix):
+                Artifacts([folder]).store(key, suffix, data)
 
     def rebuild(self, key: str, suffix: str, build: Callable[[], bytes]) -> bytes:
         data = build()

@@ -18,9 +18,11 @@ from safetensors import SafetensorError, safe_open
 from edgellm.errors import BundleError
 from edgellm.ir import DType, Module, Value
 from edgellm.ir.serialize import from_json, to_json
+from edgellm.noise import random_weight
 
 FORMAT = 1
 MANIFEST, IR, WEIGHTS, TOKENIZER = "manifest.json", "ir.json", "weights.safetensors", "tokenizer"
+ENGINE, DESCRIPTION = "model.engine", "model.json"  # of a standalone export
 _AGAIN = "Copy the bundle again, or export it again."
 
 
@@ -29,11 +31,13 @@ class Manifest:
     source: str  # hub id or folder; empty for a model that was never saved
     architecture: str
     target: str
-    dtype: str
-    context: int
-    max_batch: int
-    kernels: str
-    generation: dict[str, Any]
+    dtype: str  # empty for a plain module that kept its own types
+    context: int = 0
+    max_batch: int = 0
+    kernels: str = "none"
+    generation: dict[str, Any] = field(default_factory=dict)
+    link: str = "split"
+    signature: dict[str, Any] = field(default_factory=dict)  # of a plain module; empty for a language model
     engines: str = "trial"  # "built" if the bundle holds them
     random_weights: list[str] = field(default_factory=list)  # made at load, and not stored
     unused_tensors: list[str] = field(default_factory=list)
@@ -77,6 +81,11 @@ class Bundle:
                 arrays[value.name] = data[first:last].view(value.dtype.numpy).reshape(value.type.concrete())
             return arrays
 
+    def all_weights(self, wanted: Sequence[Value]) -> dict[str, NDArray[Any]]:
+        """With the random ones made here, on the host."""
+        stored = self.weights(wanted)
+        return {value.name: stored[value.name] if value.name in stored else random_weight(value) for value in wanted}
+
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:
         try:
@@ -108,12 +117,16 @@ def write_weights(folder: Path, weights: Sequence[Value], blocks: Callable[[Valu
 
 
 def is_bundle(path: Path) -> bool:
-    return (path / MANIFEST).is_file() and b'"edgellm_format"' in (path / MANIFEST).read_bytes()
+    """Or a standalone export."""
+    marks = {path / MANIFEST: b'"edgellm_format"', path / DESCRIPTION: b'"edgellm_engine"'}
+    return any(file.is_file() and mark in file.read_bytes() for file, mark in marks.items())
 
 
 def _keep_users_files(old: Path, new: Path) -> None:
     def ours(folder: str, _: list[str]) -> tuple[str, ...]:
-        return (MANIFEST, IR, WEIGHTS, TOKENIZER, "engines", "cubins") if Path(folder) == old else ()
+        return (
+            (MANIFEST, IR, WEIGHTS, TOKENIZER, ENGINE, DESCRIPTION, "engines", "cubins") if Path(folder) == old else ()
+        )
 
     shutil.copytree(old, new, symlinks=True, ignore=ours, dirs_exist_ok=True)
 

@@ -6,10 +6,10 @@ from dataclasses import asdict
 from typing import Any
 
 from edgellm.bundle import Manifest
-from edgellm.ir import Graph, Node
+from edgellm.ir import Graph, Module, Node
 from edgellm.passes.profiles import profile_of
 from edgellm.passes.scopes import layer_of
-from edgellm.plan import Plan
+from edgellm.plan import Plan, plain_network
 
 
 def describe(manifest: Manifest, plan: Plan) -> dict[str, Any]:
@@ -27,19 +27,26 @@ def describe(manifest: Manifest, plan: Plan) -> dict[str, Any]:
         ],
         "memory": asdict(plan.memory) | {"total": plan.memory.total},
         "programs": {name: _steps(program, plan) for name, program in plan.programs.items()},
-        "networks": [
-            {
-                "name": network.name,
-                "ops": sorted({node.op for node in network.nodes}),
-                "profile": [
-                    {"input": str(value.type), **profile_of(value, network)._asdict()}
-                    for value in network.inputs
-                    if value.type.symbols
-                ],
-            }
-            for network in plan.networks
-        ],
+        "networks": [_network(network) for network in plan.networks],
         "passes": manifest.passes + [asdict(report) for report in plan.passes],
+    }
+
+
+def describe_plain(manifest: Manifest, module: Module) -> dict[str, Any]:
+    network, _, _ = plain_network(module)
+    return {
+        **{name: getattr(manifest, name) for name in ("architecture", "target", "engines", "passes")},
+        "programs": {"main": {"the whole module": [f"engine {network.name}"]}},
+        "networks": [_network(network)],
+    }
+
+
+def _network(network: Graph) -> dict[str, Any]:
+    varying = (value for value in network.inputs if value.type.symbols)
+    return {
+        "name": network.name,
+        "ops": sorted({node.op for node in network.nodes}),
+        "profile": [{"input": str(value.type), **profile_of(value, network)._asdict()} for value in varying],
     }
 
 

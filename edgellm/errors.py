@@ -23,3 +23,8 @@ class DeviceError(EdgeLLMError):
 
 class CompilerError(EdgeLLMError):
     """A stage of the compiler produced something invalid: a bug in edgellm."""
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's message, cut down to quote in one of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")[:300]

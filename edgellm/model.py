@@ -7,9 +7,9 @@ import os
 import secrets
 import shutil
 import threading
-import uuid
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -18,13 +18,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgellm.artifacts import Artifacts, cache_folder
+from edgellm.artifacts import Artifacts, cache_folder, private_folder
 from edgellm.bundle import TOKENIZER, Bundle, replacing
+from edgellm.destination import Destination
+from edgellm.driver import require_gpu
 from edgellm.errors import BundleError, EdgeLLMError
-from edgellm.options import Options, check_choice, check_integer
+from edgellm.options import DEVICES, USE_CPU, Options, check_choice, check_integer
 from edgellm.plan import Plan
 from edgellm.runtime.device import Device
-from edgellm.runtime.driver import find_gpu, require_gpu
 from edgellm.runtime.session import GpuSession
 from edgellm.sampling import Sampling
 from edgellm.session import Session
@@ -32,8 +33,6 @@ from edgellm.tasks.generate import Generation, Limits, Piece, Request, SharedSes
 from edgellm.tasks.text import Prompt, check_tokens, encode, needs_tokenizer
 
 log = logging.getLogger("edgellm")
-DEVICES = ("cuda", "cpu")
-_USE_CPU = 'To run the same IR on the CPU reference, pass device="cpu" (--device cpu).'
 SETTINGS = (
     "max_new_tokens",
     "temperature",
@@ -50,9 +49,9 @@ SETTINGS = (
 class Model:
     """Made by `edgellm.compile` and `edgellm.load`. Calls from several threads take turns."""
 
-    def __init__(self, path: Path, device: str) -> None:
+    def __init__(self, bundle: Bundle, device: str) -> None:
         check_choice("device", device, DEVICES)
-        self.bundle, self.device = Bundle(path), device
+        self.bundle, self.device = bundle, device
         self.manifest, self.module = self.bundle.manifest, self.bundle.module()
         self.vocabulary = self.module.graphs["head"].outputs[0].dim(2)
         self._shared: SharedSession | None = None
@@ -128,8 +127,8 @@ class Model:
             from edgellm.reference.session import ReferenceSession  # imports torch
 
             return ReferenceSession(self.bundle, self.module)
-        gpu = require_gpu(_USE_CPU)
-        plan = Plan(self.module, gpu.target, self.manifest.kernels, self.manifest.context)
+        gpu = require_gpu(USE_CPU)
+        plan = Plan(self.module, gpu.target, self.manifest.kernels, self.manifest.context, self.manifest.link)
         plan.check_fit(gpu.memory, gpu.name)
         return GpuSession(self.bundle, plan, Device(gpu, Artifacts([self.bundle.path, cache_folder()])))
 
@@ -159,21 +158,28 @@ def check_device(device: str) -> None:
     """For callers that would otherwise learn of a missing GPU only after a compile."""
     check_choice("device", device, DEVICES)
     if device == "cuda":
-        require_gpu(_USE_CPU)
+        require_gpu(USE_CPU)
+
+
+def load_language_model(path: Path, device: str) -> Model:
+    bundle = Bundle(path.expanduser().resolve())
+    if bundle.manifest.signature:
+        raise EdgeLLMError(f"{path} holds a plain module, not a language model. Call it from Python with edgellm.load.")
+    model = Model(bundle, device)
+    model.start()
+    return model
 
 
 def compile_model(
-    source: object, target: str, options: Options, device: str, progress: Callable[[str], None] = lambda _: None
+    source: object, where: Destination, options: Options, progress: Callable[[str], None] = lambda _: None
 ) -> Model:
-    """Export to a private folder that lives as long as the model. Not in /tmp, which may be held in memory."""
+    """Export to a private folder that lives as long as the model."""
     from edgellm.pipeline import export  # imports torch
 
-    check_choice("device", device, DEVICES)
-    if device == "cpu" and target == "auto" and not find_gpu():
-        target = "sm110"  # the reference runs the portable IR, which is the same for every target
-    path = cache_folder() / "unsaved" / uuid.uuid4().hex
-    export(source, target, options, path, progress)
-    model = Model(path, device)
-    weakref.finalize(model, shutil.rmtree, path, ignore_errors=True)
+    with ExitStack() as cleanup:
+        path = cleanup.enter_context(private_folder())
+        export(source, where, options, path, progress)
+        model = Model(Bundle(path), where.device)
+        weakref.finalize(model, cleanup.pop_all().close)
     log.info(model.manifest.engine_note)
     return model

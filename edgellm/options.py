@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from edgellm.errors import EdgeLLMError
 
 DTYPES = ("float16", "bfloat16", "float32")
+DEVICES = ("cuda", "cpu")
+USE_CPU = 'To run the same IR on the CPU reference, pass device="cpu" (--device cpu).'
 DEFAULT_CONTEXT = 4096
 PREFILL_CHUNK = 512
 MAX_BATCH = 256
@@ -26,11 +28,11 @@ class Options:
     trust_remote_code: bool = False
 
     def __post_init__(self) -> None:
+        if self.dtype is not None:  # it may be a torch.dtype
+            object.__setattr__(self, "dtype", str(self.dtype).removeprefix("torch."))
         check_choice("dtype", self.dtype, (None, *DTYPES))
         check_choice("kernels", self.kernels, ("auto", "none"))
-        if self.link == "plugin":
-            raise EdgeLLMError('link="plugin" is not available yet. link="split" works with every TensorRT.')
-        check_choice("link", self.link, ("auto", "split"))
+        check_choice("link", self.link, ("auto", "split", "plugin"))
         check_integer("max_batch", self.max_batch, 1, MAX_BATCH)
         check_integer("prefill_chunk", self.prefill_chunk, 2, 4096)
         if self.max_context is not None:
@@ -42,9 +44,7 @@ class Options:
 def refuse_unavailable(**options: object) -> None:
     for name, value in options.items():
         if value is not None and not (isinstance(value, int) and value == 0):
-            raise EdgeLLMError(
-                f"{name} is not available yet: this release compiles float language models. Leave it out."
-            )
+            raise EdgeLLMError(f"{name} is not available yet: this release compiles float models. Leave it out.")
 
 
 def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from edgellm import bundle
-from edgellm.artifacts import Artifacts
-from edgellm.errors import UnsupportedError
+from edgellm.artifacts import Artifacts, private_folder
+from edgellm.destination import Destination
+from edgellm.errors import EdgeLLMError
+from edgellm.frontend.export import refusing
 from edgellm.frontend.source import Source
 from edgellm.frontend.trace import refusal, trace
 from edgellm.frontend.weights import Weights
 from edgellm.ir import Module
 from edgellm.kernels.nvrtc import compile_kernel, cubin_key
-from edgellm.lowering.build import build_engine, engine_key
-from edgellm.lowering.library import find_tensorrt
 from edgellm.options import Options
 from edgellm.passes import portable_passes, run_passes
 from edgellm.plan import Plan
-from edgellm.runtime.driver import Gpu, find_gpu, require_gpu
-from edgellm.targets import GIB, Target, parse_target
+from edgellm.standalone import check_standalone, write_standalone
+from edgellm.targets import GIB, Target
 
 Progress = Callable[[str], None]  # is told what starts now
 
@@ -45,23 +47,14 @@ class Analysis:
             self.plan.check_fit(self.available_memory, f"the {self.plan.target.name} device")
 
 
-def resolve_target(name: str) -> tuple[Target, Gpu | None]:
-    """The target, and this machine's GPU if it is one of that kind."""
-    if str(name).strip().lower() == "auto":
-        name = require_gpu('To compile for another machine, name its target, such as "sm110" or "sm87".').target.name
-    target, gpu = parse_target(name), find_gpu()
-    return (gpu.target, gpu) if gpu and gpu.sm == target.sm else (target, None)
-
-
 def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
     progress("Tracing the model")
     module, options = trace(source), source.options
+    link = "plugin" if options.link == "plugin" else "split"
     progress("Running the passes")
-    try:
+    with refusing(source.model, refusal):
         reports = run_passes(module, portable_passes())
-        plan = Plan(module, target, options.kernels, source.context)
-    except UnsupportedError as error:
-        raise refusal(source.model, str(error)) from error
+        plan = Plan(module, target, options.kernels, source.context, link)
     manifest = bundle.Manifest(
         source.name,
         type(source.model).__name__,
@@ -71,16 +64,23 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
         options.max_batch,
         options.kernels,
         source.generation_defaults(),
+        link,
         passes=[asdict(report) for report in reports],
     )
     return Analysis(source, module, plan, manifest)
 
 
 def export(
-    model: object, target_name: str, options: Options, path: Path, progress: Progress = lambda _: None
+    model: object,
+    where: Destination,
+    options: Options,
+    path: Path,
+    progress: Progress = lambda _: None,
+    build: bool = True,
 ) -> Analysis:
-    target, gpu = resolve_target(target_name)
-    find_tensorrt(gpu_present=gpu is not None)
+    target, tensorrt = where.target, where.tensorrt
+    if options.link == "plugin":
+        tensorrt.require_plugins()
     with bundle.replacing(path) as folder:
         progress("Reading the config")
         source = Source(model, options)
@@ -97,8 +97,9 @@ def export(
         manifest.random_weights = [name for name, value in plan.weights.items() if weights.is_random(value)]
         if (tokenizer := source.tokenizer()) is not None:
             tokenizer.save_pretrained(folder / bundle.TOKENIZER)
-        manifest.engines = "built" if gpu or target.rtx_sm == target.sm else "trial"
-        _build(plan, manifest, gpu, Artifacts([folder]), progress)
+        if build:
+            manifest.engines = where.engines
+            _build(plan, manifest, where, Artifacts([folder]), progress)
         progress("Writing the weights")
         stored = [value for name, value in plan.weights.items() if name not in manifest.random_weights]
         bundle.write_weights(folder, stored, weights.blocks)
@@ -106,13 +107,30 @@ def export(
     return analysis
 
 
-def _build(plan: Plan, manifest: bundle.Manifest, gpu: Gpu | None, artifacts: Artifacts, progress: Progress) -> None:
-    kernels, target, tensorrt = plan.kernels(manifest.random_weights), plan.target, find_tensorrt(gpu_present=bool(gpu))
+def _build(plan: Plan, manifest: bundle.Manifest, where: Destination, artifacts: Artifacts, progress: Progress) -> None:
+    kernels, target = plan.kernels(manifest.random_weights), plan.target
     for n, kernel in enumerate(kernels, 1):
         progress(f"Compiling kernel {n} of {len(kernels)}")
         artifacts.get(cubin_key(kernel, target), "cubin", partial(compile_kernel, kernel, target))
     for n, network in enumerate(plan.networks, 1):
         progress(f"Building engine {n} of {len(plan.networks)}")
-        engine = build_engine(network, tensorrt, None if gpu else target.rtx_sm)
-        if manifest.engines == "built":
-            artifacts.store(engine_key(network, tensorrt, target), "engine", engine)
+        where.build(network, artifacts)
+
+
+def export_engine(
+    model: object, where: Destination, options: Options, path: Path, progress: Progress = lambda _: None
+) -> dict[str, Any]:
+    """A standalone engine, by way of a bundle unless `model` is one. Returns its description."""
+    check_standalone(where, options.link)
+    if isinstance(model, str | os.PathLike) and ((folder := Path(model).expanduser()) / bundle.MANIFEST).exists():
+        if replace(options, link="auto") != Options():
+            raise EdgeLLMError(f"{model} is compiled already, so only the target and the link can be chosen.")
+        if folder.resolve() == path.expanduser().resolve():
+            raise EdgeLLMError(f"The engine would replace its own bundle, {model}. Choose another folder.")
+        return write_standalone(bundle.Bundle(folder), where, options.link, path, progress)
+    with private_folder() as folder:
+        if callable(save := getattr(model, "save", None)):
+            save(folder)
+        else:
+            export(model, where, options, folder, progress, build=False)
+        return write_standalone(bundle.Bundle(folder), where, options.link, path, progress)

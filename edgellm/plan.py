@@ -13,8 +13,9 @@ from edgellm.ir.serialize import from_json, to_json
 from edgellm.kernels.launch import Kernel, Launch
 from edgellm.kernels.sampling import random_kernel, sampling_kernels, scratch_bytes
 from edgellm.memory import Layout, lay_out
-from edgellm.passes import run_passes, target_passes
-from edgellm.passes.profiles import networks_of
+from edgellm.passes import run_passes, target_passes, whole_network_passes
+from edgellm.passes.empty import is_empty
+from edgellm.passes.profiles import check_network, networks_of
 from edgellm.targets import GIB, Target
 
 
@@ -32,10 +33,10 @@ class Memory:
 
 
 class Plan:
-    def __init__(self, module: Module, target: Target, kernels: str, context: int) -> None:
+    def __init__(self, module: Module, target: Target, kernels: str, context: int, link: str = "split") -> None:
         self.module, self.target, self.context = module, target, context
         planned = from_json(to_json(module))
-        self.passes = run_passes(planned, target_passes(target, kernels))
+        self.passes = run_passes(planned, target_passes(target, kernels, link))
         self.programs = planned.graphs
         self.networks = networks_of(planned)
         self.weights = module.inputs("weight")
@@ -98,3 +99,18 @@ class Plan:
             return whole // state.dim(2) * min(state.dim(2), context) if state.role == "cache" else whole
 
         return sum(map(size, self.states.values()))
+
+
+def plain_network(module: Module) -> tuple[Graph, list[int], list[int]]:
+    """A plain module's one network, and which of the graph's inputs and outputs it has: none that is always empty."""
+    planned = from_json(to_json(module))
+    run_passes(planned, whole_network_passes(None))
+    graph = planned.graphs["main"]
+    writes = [n for n, value in enumerate(graph.outputs) if not is_empty(value)]
+    graph.outputs = [graph.outputs[n] for n in writes]
+    graph.prune()
+    uses = graph.uses()
+    reads = [n for n, value in enumerate(graph.inputs) if (uses[value] or value.type.symbols) and not is_empty(value)]
+    graph.inputs = [graph.inputs[n] for n in reads]
+    check_network(graph)
+    return graph, reads, writes

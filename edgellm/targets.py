@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from edgellm.errors import EdgeLLMError
+from edgellm.options import check_choice
 
 KIB = 1024
 GIB = 1024**3
@@ -43,6 +44,21 @@ TARGETS = {
     )
 }
 BOARDS = {"thor": "sm110", "orin": "sm87"}
+# The TensorRT of each JetPack, and the first JetPack of each board.
+JETPACKS = {"6.2": (10, 3), "7.0": (10, 13), "7.1": (10, 13), "7.2": (10, 16), "7.2.2": (11, 0)}
+FIRST_JETPACK = {"sm87": "6.2", "sm110": "7.0"}
+
+
+def jetpack_level(target: Target, jetpack: str | None) -> tuple[int, int] | None:
+    """The release of TensorRT that networks must keep to. The default is that of the board's first JetPack."""
+    if (first := FIRST_JETPACK.get(target.name)) is None:
+        if jetpack is not None:
+            raise EdgeLLMError(f"jetpack goes with the targets orin and thor, not {target.name}. Leave it out.")
+        return None
+    name = first if jetpack is None else str(jetpack).strip()
+    name = f"{name}.0" if name.isdigit() else name if name in JETPACKS else ".".join(name.split(".")[:2])
+    check_choice(f"For {target.name}, jetpack", name, tuple(each for each in JETPACKS if each >= first))
+    return JETPACKS[name]
 
 
 def parse_target(text: str) -> Target:

@@ -3,7 +3,7 @@
 import sys
 
 import edgellm
-from edgellm.runtime.driver import find_gpu
+from edgellm.driver import find_gpu
 
 MODEL, BUNDLE = "HuggingFaceTB/SmolLM2-135M-Instruct", "build/smollm2"
 prompt = " ".join(sys.argv[1:]) or "What is the capital of France?"

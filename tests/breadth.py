@@ -4,14 +4,11 @@ python tests/breadth.py [MODEL_TYPE ...] [--on reference|emulator|gpu] [--update
 """
 
 import argparse
-import multiprocessing
-import os
+import functools
 import re
 import tempfile
 import traceback
 from collections import Counter, defaultdict
-from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,16 +17,14 @@ import torch
 import transformers
 from emulator.device import TARGET, EmulatedDevice
 from shrink import tiny_config
+from survey import run_apart, update_docs
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import edgellm
-from edgellm.errors import UnsupportedError
-from edgellm.frontend.skeleton import first_line
+from edgellm.errors import UnsupportedError, first_line
 from edgellm.plan import Plan
 from edgellm.runtime.session import GpuSession
 
-DOCS = Path(__file__).parents[1] / "docs" / "models.md"
-MARK = "<!-- The rest is written by tests/breadth.py. -->\n"
 # Past the window and a turn of its ring, across three prefill chunks; and a short one beside it.
 TEXTS, STEPWISE = [tiny.prompt(45), tiny.prompt(7, 1)], 4
 OTHER_RECURRENCE = re.compile("Mamba|Rwkv|xLSTM|Rglru", re.IGNORECASE)
@@ -83,17 +78,6 @@ def _compare(folder, expected, on):
     return ("correct", "" if batch > 1 else "max_batch=1") if error <= 1e-4 else ("wrong", f"error {error:.1e}")
 
 
-def isolated(model_type, on):
-    """In a process of its own, so that a crash is a result."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), torch.set_num_threads, (1,)) as pool:
-        try:
-            result = pool.submit(judge, model_type, on).result()
-        except BrokenExecutor:
-            result = Result("crashed", "the process died")
-    print(f"{model_type}: {result.verdict} {result.detail}", flush=True)
-    return result
-
-
 def counts(results):
     yield f"| transformers {transformers.__version__} | " + " | ".join(map(str.capitalize, VERDICTS)) + " |"
     yield "|---" * (1 + len(VERDICTS)) + "|"
@@ -120,14 +104,13 @@ def main():
     parser.add_argument("--on", choices=["reference", "emulator", "gpu"], default="reference")
     parser.add_argument("--update-docs", action="store_true")
     arguments = parser.parse_args()
-    multiprocessing.set_forkserver_preload(["edgellm.pipeline", "torch._dynamo", "transformers.modeling_layers"])
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        found = pool.map(lambda name: isolated(name, arguments.on), arguments.types)
-        results = dict(zip(arguments.types, found, strict=True))
+    results, work = {}, functools.partial(judge, on=arguments.on)
+    for name, result in run_apart(work, arguments.types, Result("crashed", "the process died")):
+        results[name] = result
+        print(f"{name}: {result.verdict} {result.detail}", flush=True)
     print(*counts(results), sep="\n")
     if arguments.update_docs:
-        tables = "\n".join(["", *counts(results), "", *listing(results), ""])
-        DOCS.write_text(DOCS.read_text().partition(MARK)[0] + MARK + tables)
+        update_docs("models.md", "breadth.py", [*counts(results), "", *listing(results)])
     raise SystemExit(any(result.verdict in ("wrong", "crashed") for result in results.values()))
 
 

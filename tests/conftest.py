@@ -4,11 +4,12 @@ import pytest
 import tiny
 import torch
 from emulator.device import EmulatedDevice
+from emulator.modules import emulating_modules
 
 import edgellm
 from edgellm.artifacts import Artifacts, cache_folder
+from edgellm.driver import find_gpu
 from edgellm.runtime.device import Device
-from edgellm.runtime.driver import find_gpu
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -61,3 +62,15 @@ def bundle(checkpoint, tmp_path_factory):
 def no_builds(monkeypatch):
     """For tests of what comes before the engines and kernels."""
     monkeypatch.setattr("edgellm.pipeline._build", lambda *_: None)
+
+
+@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def options(request, monkeypatch):
+    """`compile`'s options for a plain module. Either way a real engine is built, and its network is what runs."""
+    torch.compiler.reset()
+    if request.param == "gpu":
+        monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)
+        yield {"device": "cuda"}
+        return
+    with emulating_modules():
+        yield {"device": "cpu", "target": "sm120"}

@@ -12,6 +12,7 @@ from safetensors.numpy import load_file
 import edgellm
 from edgellm import EdgeLLMError
 from edgellm.artifacts import Artifacts
+from edgellm.destination import find_destination
 from edgellm.options import Options
 from edgellm.pipeline import export
 
@@ -52,7 +53,7 @@ def test_a_failed_export_keeps_the_old_bundle(checkpoint, copy, monkeypatch, no_
     before = contents(copy)
     monkeypatch.setattr("edgellm.bundle.write_description", fail)
     with pytest.raises((EdgeLLMError, KeyboardInterrupt)):
-        export(checkpoint, "sm110", Options(), copy)
+        export(checkpoint, find_destination("sm110"), Options(), copy)
     assert contents(copy) == before
     assert list(copy.parent.iterdir()) == [copy]
 

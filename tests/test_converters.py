@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from emulator.device import TARGET
 from harness import BATCH, BF16, BOOL, F16, F32, I32, I64, TOKENS, Case, check
 
 from edgellm.ir import ops
+from edgellm.ir.sizes import apply
 from edgellm.lowering.build import build_engine, lower
 from edgellm.lowering.converters import CONVERTERS
 from edgellm.lowering.library import find_tensorrt
@@ -18,7 +20,7 @@ def run(device, case, *outputs):
     program = check(device, case, *outputs, at=SIZES, kernels="none")
     networks = [node.attrs["graph"] for node in program.nodes if node.op == "engine"]
     for network in networks:
-        assert build_engine(network, find_tensorrt(gpu_present=False), 120)
+        assert build_engine(network, find_tensorrt(gpu_present=False), TARGET, on_gpu=False)
     return {node.op for network in networks for node in network.nodes}
 
 
@@ -34,7 +36,9 @@ def between(low, high):
 def unary(dtype):
     c, x = new(dtype, scale=2)
     positive = c.add(c.op("abs", x), 0.25)
-    outputs = [c.op(op, positive if op in ("log", "sqrt", "rsqrt", "reciprocal") else x) for op in ops.UNARY]
+    domains = dict.fromkeys(("log", "sqrt", "rsqrt", "reciprocal"), positive) | {"acosh": c.add(positive, 1)}
+    domains |= dict.fromkeys(("tan", "asin", "acos", "atanh"), c.input(dtype, 9, values=np.linspace(-0.9, 0.9, 9)))
+    outputs = [c.op(op, domains.get(op, x)) for op in ops.UNARY]
     odd = c.input(dtype, 4, values=[np.nan, np.inf, -np.inf, 1])
     return c, *outputs, c.op("isnan", odd), c.op("isinf", odd)
 
@@ -87,6 +91,16 @@ def products(dtype):
     return c, c.op("linear", x, weight, bias), c.matmul(x, c.transpose(x)), c.matmul(x, c.input(dtype, 8, 5)), vector
 
 
+def convolutions(dtype):
+    c, outputs = Case(batch=3, tokens=9), []
+    x, how = c.input(dtype, BATCH, 4, TOKENS, 8), {"stride": (2, 1), "padding": (1, 0), "groups": 2}
+    for transposed, shape in ((False, (6, apply("floordiv", TOKENS + 1, 2), 6)), (True, (4, 2 * TOKENS - 1, 9))):
+        filters = c.weight(dtype, 4 if transposed else 6, 2, 3, 2)
+        how["dilation"] = (1, 1 if transposed else 2)
+        outputs.append(c.op("conv", x, filters, shape=(BATCH, *shape), transposed=transposed, **how))
+    return c, *outputs, c.iota(apply("min", apply("max", TOKENS, 2), 2 * apply("floordiv", TOKENS, BATCH)))
+
+
 def counting(dtype):
     c, x = new(dtype, values=between(-9, 9))
     steps = c.add(c.iota(TOKENS), c.size(2 * BATCH * TOKENS + 1))
@@ -94,7 +108,11 @@ def counting(dtype):
 
 
 FAMILIES = [
-    *((family, dtype) for family in (unary, binary, reducing, indexing, products) for dtype in (F32, F16, BF16)),
+    *(
+        (family, dtype)
+        for family in (unary, binary, reducing, indexing, products, convolutions)
+        for dtype in (F32, F16, BF16)
+    ),
     *((family, dtype) for family in (binary, counting) for dtype in (I32, I64)),
     *((rearranging, dtype) for dtype in (F32, BF16, I64, BOOL)),
 ]
@@ -128,5 +146,5 @@ def test_a_float16_norm_survives_large_activations(device):
 def test_layer_names_carry_the_module_path():
     c, x = new(F32)
     c.module = "model.layers.0.mlp"
-    network = lower(c.module_of(c.op("silu", x)).graphs["main"], find_tensorrt(gpu_present=False)).definition
+    network = lower(c.module_of(c.op("silu", x)).graphs["main"], find_tensorrt(gpu_present=False), TARGET).definition
     assert all(network.get_layer(n).name.startswith("model.layers.0.mlp/silu") for n in range(network.num_layers))

@@ -10,7 +10,7 @@ from edgellm.ir import TensorType, evaluate
 from edgellm.ir.ops import InvalidOpError
 from edgellm.ir.printer import fingerprint, format_module
 from edgellm.ir.serialize import from_json, to_json
-from edgellm.ir.sizes import parse
+from edgellm.ir.sizes import apply, parse
 from edgellm.ir.verify import verify
 from edgellm.passes import run_passes
 
@@ -27,6 +27,15 @@ def test_sizes_have_one_form():
     assert size == TOKENS * BATCH - 2 * BATCH + TOKENS - 2 == parse(repr(size))
     assert TOKENS - TOKENS + 3 == 3
     assert evaluate(size, {"batch": 2, "tokens": 7}) == 15
+
+
+def test_quotients_and_bounds():
+    halved = apply("floordiv", TOKENS - 1, 2) + 1
+    assert halved == apply("floordiv", TOKENS + 1, 2)
+    assert apply("floordiv", 4 * TOKENS + 3, 2) == 2 * TOKENS + 1
+    size = BATCH * apply("min", halved, 3) - 1
+    assert parse(repr(size)) == size
+    assert [evaluate(size, {"batch": 2, "tokens": n}) for n in (3, 4, 99)] == [3, 3, 5]
 
 
 def test_json_is_strict_and_keeps_everything():

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import edgellm
-from edgellm.runtime.driver import find_gpu
+from edgellm.driver import find_gpu
 from edgellm.verification import verify_model
 
 MODEL = os.environ.get("EDGELLM_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")

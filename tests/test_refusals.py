@@ -9,8 +9,8 @@ import torch
 
 import edgellm
 from edgellm import EdgeLLMError
+from edgellm.driver import find_gpu
 from edgellm.lowering.library import find_tensorrt
-from edgellm.runtime.driver import find_gpu
 
 pytestmark = pytest.mark.usefixtures("no_builds")
 
@@ -110,7 +110,7 @@ def test_no_gpu(checkpoint, bundle):
 
 
 def test_no_tensorrt(checkpoint, monkeypatch):
-    monkeypatch.setattr("edgellm.pipeline.find_tensorrt", find_tensorrt.__wrapped__)
+    monkeypatch.setattr("edgellm.destination.find_tensorrt", find_tensorrt.__wrapped__)
     for name in ("tensorrt", "tensorrt_rtx"):
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(EdgeLLMError, match="pip install tensorrt-rtx"):

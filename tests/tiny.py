@@ -93,9 +93,9 @@ def config(name, **changes):
     return AutoConfig.for_model(model_type, **copy.deepcopy(settings | changes))
 
 
-def model(name, **changes):
+def model(name, attn_implementation="eager", **changes):
     torch.manual_seed(0)
-    return roughen(AutoModelForCausalLM.from_config(config(name, **changes), attn_implementation="eager"))
+    return roughen(AutoModelForCausalLM.from_config(config(name, **changes), attn_implementation=attn_implementation))
 
 
 @torch.no_grad()

@@ -21,11 +21,12 @@ def check(
     options = Options(dtype, max_context, max_batch, kernels, "auto", False, prefill_chunk, memory, trust_remote_code)
     with progress() as tell:
         from edgellm.describe import describe
+        from edgellm.destination import find_destination
         from edgellm.frontend.source import Source
-        from edgellm.pipeline import analyse, resolve_target
+        from edgellm.pipeline import analyse
 
-        resolved, _ = resolve_target(target)
-        analysis = analyse(Source(model, options), resolved, tell)
+        where = find_destination(target)
+        analysis = analyse(Source(model, options), where.target, tell)
     report, available = describe(analysis.manifest, analysis.plan), analysis.available_memory
     fits = report["memory"]["total"] <= available if available else None
     report |= {"compiles": True, "fits": fits, "available_memory": available}

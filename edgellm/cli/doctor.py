@@ -33,7 +33,7 @@ def doctor(as_json: flags.Json = False) -> None:
 
 
 def _gpu() -> str:
-    from edgellm.runtime.driver import find_gpu
+    from edgellm.driver import find_gpu
 
     if (gpu := find_gpu()) is None:
         raise DeviceError(
@@ -43,8 +43,8 @@ def _gpu() -> str:
 
 
 def _tensorrt() -> str:
+    from edgellm.driver import find_gpu
     from edgellm.lowering.library import find_tensorrt
-    from edgellm.runtime.driver import find_gpu
 
     return find_tensorrt(gpu_present=find_gpu() is not None).name
 

@@ -25,6 +25,8 @@ def export(
     prefill_chunk: flags.PrefillChunk = PREFILL_CHUNK,
     memory: flags.Memory = None,
     trust_remote_code: flags.TrustRemoteCode = False,
+    jetpack: flags.JetPack = None,
+    standalone: Annotated[bool, Option("--standalone", help="Write one engine with its weights inside.")] = False,
     as_json: flags.Json = False,
 ) -> None:
     """Compile a model, and write it as a bundle."""
@@ -35,10 +37,20 @@ def export(
     with progress() as tell:
         from edgellm import pipeline
         from edgellm.describe import describe
+        from edgellm.destination import find_destination
 
-        analysis = pipeline.export(model, target, options, output, tell)
-    manifest = analysis.manifest
-    report = {"bundle": str(output), "engines": manifest.engines, **describe(manifest, analysis.plan)}
+        where = find_destination(target, jetpack)
+        result = (pipeline.export_engine if standalone else pipeline.export)(model, where, options, output, tell)
+    if isinstance(result, dict):
+        needs = "needs edgellm.register_plugins()" if result["plugins"] else "has plain layers only"
+        emit(
+            result,
+            as_json,
+            [f"Wrote {output}. Its engine is for {result['target']} and {result['tensorrt']}, and {needs}."],
+        )
+        return
+    manifest = result.manifest
+    report = {"bundle": str(output), "engines": manifest.engines, **describe(manifest, result.plan)}
     unused = manifest.unused_tensors
     notes = (
         [f"Left out {len(unused)} tensors that generating text does not use, such as {unused[0]}."] if unused else []

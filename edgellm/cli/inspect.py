@@ -16,7 +16,7 @@ def inspect(
 ) -> None:
     """Show a bundle's groups, state, memory, profiles and what runs where."""
     from edgellm.bundle import Bundle
-    from edgellm.describe import describe
+    from edgellm.describe import describe, describe_plain
     from edgellm.ir.printer import format_module
     from edgellm.ir.serialize import to_json
     from edgellm.plan import Plan
@@ -27,7 +27,13 @@ def inspect(
     if ir:
         emit(to_json(module), as_json, [format_module(module)])
         return
-    plan = Plan(module, parse_target(manifest.target), manifest.kernels, manifest.context)
+    if manifest.signature:
+        report = describe_plain(manifest, module)
+        emit(
+            report, as_json, [f"{manifest.architecture} for {manifest.target}", *_details(report), manifest.engine_note]
+        )
+        return
+    plan = Plan(module, parse_target(manifest.target), manifest.kernels, manifest.context, manifest.link)
     report = {"engines": manifest.engines, **describe(manifest, plan)}
     emit(report, as_json, [*summary(report), *_details(report), manifest.engine_note])
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-import edgellm
 from edgellm.cli import flags
 from edgellm.cli.output import progress
 from edgellm.errors import EdgeLLMError
@@ -52,15 +51,16 @@ def run(
 def open_model(name: str, target: str, options: Options, device: str) -> Model:
     with progress() as tell:
         from edgellm.bundle import MANIFEST
-        from edgellm.model import check_device, compile_model
+        from edgellm.destination import find_destination
+        from edgellm.model import check_device, compile_model, load_language_model
 
         check_device(device)
         if (Path(name).expanduser() / MANIFEST).exists():
             if options != Options() or target != "auto":
                 raise EdgeLLMError(f"{name} is compiled already. To change how, run `edgellm export` again.")
             tell("Loading")
-            return edgellm.load(name, device)
-        model = compile_model(name, target, options, device, tell)
+            return load_language_model(Path(name), device)
+        model = compile_model(name, find_destination(target, None, device), options, tell)
         tell("Loading")
         model.start()
         return model

@@ -5,7 +5,6 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-import edgellm
 from edgellm.cli import flags
 from edgellm.cli.output import emit, progress
 
@@ -19,10 +18,11 @@ def verify(
 ) -> None:
     """Compare a bundle with PyTorch, layer by layer. Exits with 1 if they differ or the checkpoint looks corrupt."""
     with progress() as tell:
+        from edgellm.model import load_language_model
         from edgellm.verification import verify_model
 
         tell("Loading")
-        verdict = verify_model(edgellm.load(folder, device), model, trust_remote_code, tell)
+        verdict = verify_model(load_language_model(folder, device), model, trust_remote_code, tell)
     report = asdict(verdict) | {"passed": verdict.passed, "first_difference": verdict.first_difference}
     width = max(len(each.name) for each in verdict.comparisons)
     rows = [

@@ -18,8 +18,7 @@ from transformers import AutoConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from edgellm.errors import CheckpointError, UnsupportedError
-from edgellm.frontend.skeleton import first_line
+from edgellm.errors import CheckpointError, UnsupportedError, first_line
 from edgellm.options import MAX_LAYERS
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]

@@ -9,9 +9,8 @@ import torch
 from numpy.typing import NDArray
 from transformers import AutoModelForCausalLM
 
-from edgellm.errors import CheckpointError
+from edgellm.errors import CheckpointError, first_line
 from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, locate, tidied
-from edgellm.frontend.skeleton import first_line
 
 
 def run_eager(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping
+from typing import Any
 
 import sympy
 import torch
@@ -16,15 +17,33 @@ from edgellm.ir.sizes import symbols
 TRIALS = 4096
 
 
-def check_guards(graph: fx.Graph, sizes: Mapping[sympy.Symbol, Size], ranges: Mapping[str, Range]) -> None:
-    """torch traces as if no size were 0 or 1, so those are not tried."""
-    for expr in (expr for expr in _assumptions(graph) if expr.free_symbols <= sizes.keys()):
-        names = sorted({name for each in expr.free_symbols for name in symbols(sizes[each])})
-        for values in itertools.product(*(_spread(ranges[name], round(TRIALS ** (1 / len(names)))) for name in names)):
-            point = dict(zip(names, values, strict=True))
-            if not expr.xreplace({each: sympy.Integer(evaluate(sizes[each], point)) for each in expr.free_symbols}):
-                where = " and ".join(f"{name} is {value}" for name, value in point.items())
-                raise UnsupportedError(f"code that takes another path, or fails, when {where}")
+class Assumptions:
+    def __init__(self, graph: fx.Graph, sizes: Mapping[sympy.Symbol, Size], environment: Any = None) -> None:
+        """The guards of torch's shape `environment` count too, if it is given."""
+        self.sizes = sizes
+        guards = [environment.replace(guard.expr) for guard in environment.guards] if environment else []
+        found = dict.fromkeys([*_assumptions(graph), *guards])
+        self.conditions = [expr for expr in found if expr.free_symbols and expr.free_symbols <= sizes.keys()]
+
+    def hold(self, point: Mapping[str, int]) -> bool:
+        return all(self._holds(expr, point) for expr in self.conditions)
+
+    def pinned(self) -> set[sympy.Symbol]:
+        """The sizes in an equation that torch could not solve, such as a count of patches that must match a table."""
+        equations = (expr for expr in self.conditions if isinstance(expr, sympy.Eq) and expr.rhs.is_Integer)
+        return {each for expr in equations if expr.rhs != 0 for each in expr.free_symbols}
+
+    def require(self, ranges: Mapping[str, Range]) -> None:
+        """torch traces as if no size were 0 or 1, so those are not tried."""
+        for expr in self.conditions:
+            names = sorted({name for each in expr.free_symbols for name in symbols(self.sizes[each])})
+            for values in itertools.product(*(_spread(ranges[n], round(TRIALS ** (1 / len(names)))) for n in names)):
+                if not self._holds(expr, point := dict(zip(names, values, strict=True))):
+                    where = " and ".join(f"{name} is {value}" for name, value in point.items())
+                    raise UnsupportedError(f"code that takes another path, or fails, when {where}")
+
+    def _holds(self, expr: sympy.Expr, point: Mapping[str, int]) -> bool:
+        return bool(expr.xreplace({s: sympy.Integer(evaluate(self.sizes[s], point)) for s in expr.free_symbols}))
 
 
 def settled_sizes(graph: fx.Graph) -> dict[sympy.Symbol, int]:

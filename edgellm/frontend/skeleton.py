@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from edgellm.errors import UnsupportedError
+from edgellm.errors import UnsupportedError, first_line
 
 
 def from_config(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
@@ -73,10 +73,6 @@ def tensors_of(model: nn.Module) -> dict[str, Tensor]:
 def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
     path, _, leaf = name.rpartition(".")
     setattr(model.get_submodule(path), leaf, tensor)
-
-
-def first_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")[:300]
 
 
 def _replace_tensors(model: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 
-from edgellm.errors import CheckpointError, EdgeLLMError
+from edgellm.errors import CheckpointError, EdgeLLMError, first_line
 from edgellm.frontend import skeleton
 from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, Checkpoint, locate, read_config, tidied
 from edgellm.options import DEFAULT_CONTEXT, DTYPES, Options
@@ -128,7 +128,7 @@ class Source:
             return AutoTokenizer.from_pretrained(self._view.name, trust_remote_code=self.options.trust_remote_code)
         except Exception as error:
             raise CheckpointError(
-                f"Cannot read the tokenizer in {self.folder} ({skeleton.first_line(error)}). Download it again."
+                f"Cannot read the tokenizer in {self.folder} ({first_line(error)}). Download it again."
             ) from error
 
     def generation_defaults(self) -> dict[str, Any]:
@@ -139,7 +139,7 @@ class Source:
                 config = GenerationConfig.from_pretrained(self._view.name)
             except (OSError, ValueError) as error:
                 raise CheckpointError(
-                    f"Cannot read {self.folder / 'generation_config.json'} ({skeleton.first_line(error)})."
+                    f"Cannot read {self.folder / 'generation_config.json'} ({first_line(error)})."
                 ) from error
 
         def setting(name: str, default: Any) -> Any:

@@ -2,30 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
-import io
-import logging
-import re
-import threading
-import traceback
-import warnings
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export.graph_signature import OutputKind
 
 from edgellm.errors import UnsupportedError
 from edgellm.frontend.cache import TracingCache
+from edgellm.frontend.export import decomposed, export, refusing, tracing
+from edgellm.frontend.guards import Assumptions
 from edgellm.frontend.hooks import Hooks
-from edgellm.frontend.skeleton import first_line
 from edgellm.frontend.source import Source
-from edgellm.frontend.translate import is_model_code, translate
-from edgellm.ir import Module, Range
-
-_one_at_a_time = threading.Lock()  # torch.export and the hooks both use global state
+from edgellm.frontend.translate import Translation
+from edgellm.ir import Graph, Module, Range, symbol
 
 
 class Step(nn.Module):
@@ -63,18 +54,23 @@ def trace(source: Source) -> Module:
     # Example sizes of 1 would be specialised.
     example = torch.zeros(min(batch, 2), min(chunk, 3), dtype=torch.int32)
     lengths = [torch.ones(len(example), dtype=torch.int32) for _ in range(3)]
-    with _one_at_a_time, _refusing(source.model), _quiet(), torch.no_grad():
+    with tracing(source.model, refusal):
         step = Step(source.model, source.context)
         with step.hooks.installed():
-            shapes = [by_sequence | {1: dims["tokens"]}, *[by_sequence] * 3]
-            program = torch.export.export(
-                step,
-                (example, *lengths),
-                dynamic_shapes=shapes,
-                strict=False,
-                prefer_deferred_runtime_asserts_over_guards=True,
-            )
-        graph, source.constants = translate(program, ("batch", "tokens"), ranges)
+            program = export(step, (example, *lengths), {}, [by_sequence | {1: dims["tokens"]}, *[by_sequence] * 3])
+        program = decomposed(program)
+    with refusing(source.model, refusal):
+        if any(spec.kind is not OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
+            raise UnsupportedError("a buffer or an input that changes during the forward pass")
+        sizes = zip(program.graph.find_nodes(op="placeholder")[-4].meta["val"].shape, ("batch", "tokens"), strict=True)
+        symbols = {size.node.expr: symbol(name) for size, name in sizes if isinstance(size, torch.SymInt)}
+        Assumptions(program.graph, symbols).require(ranges)
+        translation = Translation(program, symbols, ranges, root="model.")
+        translation.require_whole()
+    source.constants = {name: translation.tensors[name] for name in translation.constants}
+    graph = Graph("body", translation.builder.inputs, translation.builder.nodes, list(translation.results), ranges)
+    graph.prune()
+    graph.prune_inputs()
     return Module({"body": graph})
 
 
@@ -82,36 +78,3 @@ def refusal(model: nn.Module, cause: str) -> UnsupportedError:
     return UnsupportedError(
         f"Unsupported architecture: {type(model).__name__} has {cause}. docs/models.md lists those that compile."
     )
-
-
-@contextlib.contextmanager
-def _refusing(model: nn.Module) -> Iterator[None]:
-    """Turns whatever stops a trace into a refusal that names the module and the line of model code."""
-    try:
-        yield
-    except Exception as error:
-        paths = {id(module): path for path, module in model.named_modules()}
-        module = line = ""
-        for frame, number in traceback.walk_tb(error.__traceback__):
-            module = paths.get(id(frame.f_locals.get("self")), module)
-            if is_model_code(frame.f_code.co_filename):
-                line = f" in {module or 'the model'} ({Path(frame.f_code.co_filename).name}:{number})"
-        cause = (
-            str(error) if isinstance(error, UnsupportedError) else f"code that cannot be traced ({first_line(error)})"
-        )
-        if guard := re.search(r"generated guard (.*)\.|specialized it to be (a constant.*?\))", str(error)):
-            cause = f"code that holds only for some sizes ({guard[1] or guard[2]})"
-        raise refusal(model, cause + line) from error
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """A failing export prints its partial graph and logs at length. The refusal says what matters."""
-    level = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(level)

@@ -2,169 +2,151 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind
+from torch.utils._pytree import tree_leaves
 
 from edgellm.errors import UnsupportedError
 from edgellm.frontend.aten import Translator, find_translation
 from edgellm.frontend.aten.complex import involves_complex, translate_complex
-from edgellm.frontend.guards import check_guards, settled_sizes
-from edgellm.ir import Graph, Range, Value
+from edgellm.frontend.export import is_model_code, is_scalar, mutates, needed_nodes
+from edgellm.frontend.guards import settled_sizes
+from edgellm.ir import Range, Size, Value
 from edgellm.ir.ops import InvalidOpError
 
 FRAME = re.compile(r'File "([^"]+)", line (\d+)')
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
 # Context managers that export keeps as nested graphs: name -> position of the graph among the arguments.
 _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
+# torch lets these name axis 0 of a tensor that has none.
+_TAKE_AN_AXIS = frozenset(
+    "softmax _softmax log_softmax _log_softmax cumsum topk sort max min argmax argmin transpose flip gather "  # noqa: SIM905
+    "index_select scatter scatter_add scatter_reduce linalg_vector_norm unfold".split()
+)
+_LOST = object()  # stands for a result that the IR has no type for
 
 
-def is_model_code(filename: str) -> bool:
-    plumbing = filename.endswith(("contextlib.py", "generic.py", "masking_utils.py", "integrations/moe.py"))
-    return not filename.startswith(_LIBRARIES) and not plumbing
+class Translation:
+    """It goes on past an op that it cannot translate, so that one refusal lists them all."""
 
+    def __init__(
+        self, program: ExportedProgram, symbols: Mapping[Any, Size], ranges: Mapping[str, Range], root: str = ""
+    ) -> None:
+        """`root` is the path, in the exported module, of the one that the user knows."""
+        self.builder, self.root = Translator(ranges), root
+        self.builder.symbols = settled_sizes(program.graph) | dict(symbols)
+        self.tensors: dict[str, Tensor] = {}  # of each weight
+        self.constants: set[str] = set()  # the weights that are neither parameters nor buffers
+        self.failures: dict[fx.Node, tuple[str, str]] = {}  # cause and place; empty if it only follows from another
+        self._weights: dict[int, Value] = {}
+        pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+        self.arguments = [self._argument(program, node, spec) for node, spec in pairs]
+        self.results = self._walk(program.graph_module, self.arguments)
 
-def translate(
-    program: ExportedProgram, axes: Sequence[str], ranges: dict[str, Range]
-) -> tuple[Graph, dict[str, torch.Tensor]]:
-    """The graph, and the tensors that the traced code made itself. `axes` names each input's leading axes."""
-    if not all(map(_is_direct, _calls(program.graph_module))):
-        # This retraces the whole model, so it is spent only on graphs that need it.
-        program = program.run_decompositions(_decompositions())
-    if any(spec.kind is not OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
-        raise UnsupportedError("a buffer or an input that changes during the forward pass")
+    @property
+    def causes(self) -> list[str]:
+        """Each once, with the first place where it arose."""
+        first = dict(reversed(list(self.failures.values())))
+        return [f"{cause} in {first[cause]}" for cause in dict(self.failures.values()) if cause]
 
-    t, constants = Translator(), dict[str, torch.Tensor]()
-    placeholders = program.graph.find_nodes(op="placeholder")
-    for node in placeholders:
-        for size, name in zip(node.meta["val"].shape, axes, strict=False):
-            t.name_size(size, name)
-    check_guards(program.graph, t.symbols, ranges)
-    t.symbols = settled_sizes(program.graph) | t.symbols
-    arguments: list[Any] = []
-    by_identity: dict[int, Value] = {}  # tied parameters are one weight
-    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
+    def require_whole(self) -> None:
+        if self.failures:
+            raise UnsupportedError("; ".join(self.causes))
+
+    def _argument(self, program: ExportedProgram, node: fx.Node, spec: Any) -> Any:
+        t, example = self.builder, node.meta.get("val")
         if spec.kind is InputKind.USER_INPUT:
-            arguments.append(t.input(node.name, "input", t.type_of(node.meta["val"])))
-            continue
-        target = str(spec.target)
-        tensor = program.state_dict[target] if target in program.state_dict else program.constants[target]
-        name = target.removeprefix("model.")
-        if not node.users:
-            arguments.append(None)
-            continue
+            name, role = node.name, "input"
+        else:
+            example = (program.state_dict if spec.target in program.state_dict else program.constants)[spec.target]
+            name, role = str(spec.target).removeprefix(self.root), "weight"
+        if not isinstance(example, Tensor):
+            return example
+        if role == "weight" and id(example) in self._weights:  # tied parameters are one weight
+            return self._weights[id(example)]
+        try:
+            value = t.input(name, "weight" if role == "weight" else "input", t.type_of(example))
+        except UnsupportedError as error:
+            if role == "input" or node in needed_nodes(program.graph):
+                self.failures[node] = (str(error), name)
+            return _LOST
+        if role == "weight":
+            self._weights[id(example)], self.tensors[name] = value, example
         if spec.kind is InputKind.CONSTANT_TENSOR:
-            constants[name] = tensor
-        if id(tensor) not in by_identity:
-            by_identity[id(tensor)] = t.input(name, "weight", t.type_of(tensor))
-        arguments.append(by_identity[id(tensor)])
-    outputs = _walk(t, program.graph_module, arguments)
-    graph = Graph("body", t.inputs, t.nodes, list(outputs), ranges)
-    graph.prune()
-    graph.prune_inputs()
-    return graph, constants
+            self.constants.add(name)
+        return value
 
+    def _walk(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Sequence[Any]:
+        values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node in filter(needed_nodes(module.graph).__contains__, module.graph.nodes):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            if node.op == "output":
+                outputs: Sequence[Any] = args[0]
+                return outputs
+            if node.op == "get_attr":
+                values[node] = getattr(module, node.target)
+            elif node.op == "call_function":
+                self._locate(node)
+                try:
+                    values[node] = self._call(node, args, kwargs)
+                except (UnsupportedError, InvalidOpError) as error:
+                    values[node] = self._fail(node, str(error))
+                if mutates(node):
+                    values[node.args[0]] = values[node]
+        raise AssertionError("an fx graph ends with its output")
 
-def _decompositions() -> Any:
-    """torch's decompositions of the ops that have no translation."""
-    table = torch.export.default_decompositions()
-    for op in [op for op in table.keys() if find_translation(op)]:  # noqa: SIM118 (a lazy table)
-        table.pop(op)
-    return table
+    def _locate(self, node: fx.Node) -> None:
+        paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+        frames = [frame for frame in FRAME.findall(node.meta.get("stack_trace") or "") if is_model_code(frame[0])]
+        self.builder.module = f"{paths[-1]}.".removeprefix(self.root).rstrip(".") if paths else ""
+        self.builder.source = f"{Path(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
 
-
-def _calls(module: fx.GraphModule) -> Iterator[fx.Node]:
-    for nested in module.modules():
-        if isinstance(nested, fx.GraphModule):
-            yield from (node for node in _needed(nested.graph) if node.op == "call_function")
-
-
-def _is_direct(node: fx.Node) -> bool:
-    """Whether the node translates as it stands. An in-place op does if nothing else can see its operand."""
-    op = node.target
-    if not isinstance(op, torch._ops.OpOverload) or _is_scalar(node):
-        return True
-    if _mutates(node):
-        written = node.args[0]
-        if not isinstance(written, fx.Node) or written.op != "call_function":
-            return False
-        if written.target is operator.getitem or any(map(_aliases, [written, *written.users])):
-            return False
-    return find_translation(op) is not None
-
-
-def _aliases(node: fx.Node) -> bool:
-    if not isinstance(op := node.target, torch._ops.OpOverload):
-        return False
-    return op.__name__.startswith(("dropout", "type_as")) or (op.is_view and not op._schema.is_mutable)
-
-
-def _is_scalar(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool | torch.SymFloat | int | float)
-
-
-def _walk(t: Translator, module: fx.GraphModule, arguments: Sequence[Any]) -> Sequence[Value]:
-    values: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
-    needed = _needed(module.graph)
-    for node in filter(needed.__contains__, module.graph.nodes):
-        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        if node.op == "output":
-            outputs: Sequence[Value] = args[0]
-            return outputs
-        if node.op == "get_attr":
-            values[node] = getattr(module, node.target)
-        elif node.op == "call_function":
-            _locate(t, node)
-            values[node] = _call(t, node, args, kwargs)
-            if _mutates(node):
-                values[node.args[0]] = values[node]
-    raise AssertionError("an fx graph ends with its output")
-
-
-def _needed(graph: fx.Graph) -> set[fx.Node]:
-    """Dead code, such as a mask that the model builds and drops, need not be translatable."""
-    needed = set(graph.find_nodes(op="output"))
-    for node in reversed(graph.nodes):
-        if node in needed or _mutates(node):
-            needed.update([node, *node.all_input_nodes])
-    return needed
-
-
-def _mutates(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
-def _locate(t: Translator, node: fx.Node) -> None:
-    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
-    frames = [frame for frame in FRAME.findall(node.meta.get("stack_trace") or "") if is_model_code(frame[0])]
-    t.module = paths[-1].partition(".")[2] if paths else ""
-    t.source = f"{Path(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
-
-
-def _call(t: Translator, node: fx.Node, args: Any, kwargs: Any) -> Any:
-    op, example, name = node.target, node.meta.get("val"), getattr(node.target, "__name__", "")
-    if name in _WRAPPERS:
-        if name == "wrap_with_autocast" and args[2]:
-            raise UnsupportedError(f"autocast in {t.module}")
-        return _walk(t, args[_WRAPPERS[name]], args[_WRAPPERS[name] + 1 :])
-    if op is operator.getitem:
-        return args[0][args[1]]
-    try:
-        if _is_scalar(node):
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        t, op, example, name = self.builder, node.target, node.meta.get("val"), getattr(node.target, "__name__", "")
+        if name in _WRAPPERS:
+            if name == "wrap_with_autocast" and args[2]:
+                raise UnsupportedError("autocast")
+            return self._walk(args[_WRAPPERS[name]], args[_WRAPPERS[name] + 1 :])
+        if any(leaf is _LOST for leaf in tree_leaves((args, kwargs))):
+            raise UnsupportedError("")
+        if op is operator.getitem:
+            return args[0][args[1]]
+        if is_scalar(node):
             return t.scalar(example, args[0] if args else None)
         if involves_complex(args, example):
             return translate_complex(t, op, args, kwargs, node.meta["val"])
         if (translation := find_translation(op)) is None:
             raise UnsupportedError("no translation")
         t.example = example
+        if isinstance(example, Tensor) and 0 in t.result.shape:
+            return t.expand(t.constant(0, t.result.dtype), t.result.shape)
+        if name.partition(".")[0].removesuffix("_") in _TAKE_AN_AXIS and not args[0].rank:
+            args = [t.reshape(x, (1,)) if isinstance(x, Value) and not x.rank else x for x in args]
+        try:
+            inspect.signature(translation).bind(t, *args, **kwargs)
+        except TypeError as error:
+            raise UnsupportedError(f"no translation of this overload: {error}") from None
         return t.conform(translation(t, *args, **kwargs), example)
-    except (UnsupportedError, InvalidOpError) as error:
-        cause = error if getattr(op, "namespace", "") == "edgellm" else f"the op {op} ({error})"
-        raise UnsupportedError(f"{cause} in {t.module or 'the model'} ({t.source})") from error
+
+    def _fail(self, node: fx.Node, reason: str) -> Any:
+        """Returns stand-ins for the node's results."""
+        t, example = self.builder, node.meta.get("val")
+        cause = (
+            reason
+            if not reason or getattr(node.target, "namespace", "") == "edgellm"
+            else f"the op {node.target} ({reason})"
+        )
+        self.failures[node] = (cause, (t.module or "the model") + (f" ({t.source})" if t.source else ""))
+        examples = example if isinstance(example, list | tuple) else [example]
+        try:
+            results = [Value(t.type_of(each)) if isinstance(each, Tensor) else _LOST for each in examples]
+        except UnsupportedError:
+            return _LOST
+        return results if examples is example else results[0]

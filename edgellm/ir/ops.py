@@ -19,6 +19,7 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 FLOAT_UNARY = (
     *("exp", "log", "sqrt", "rsqrt", "reciprocal", "sin", "cos", "erf", "floor", "ceil", "round"),
+    *("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
     *("tanh", "sigmoid", "relu", "silu", "gelu", "gelu_tanh", "softplus"),
 )
 UNARY = (*FLOAT_UNARY, "neg", "abs", "sign")
@@ -45,7 +46,18 @@ def infer(op: str, operands: Sequence[T | None], attrs: Mapping[str, Any]) -> li
 
 
 def updates(node: Node) -> Mapping[int, int]:
+    if node.op == "engine":
+        return in_place(node.attrs["graph"])
     return node.attrs["launch"].updates if node.op == "kernel" else UPDATES.get(node.op, {})
+
+
+def in_place(network: Graph) -> dict[int, int]:
+    """The outputs that a kernel in the network writes over an input, and which input."""
+    found = {}
+    for n, value in enumerate(network.outputs):
+        if value.op == "kernel" and (operand := updates(value.node).get(value.node.outputs.index(value))) is not None:
+            found[n] = network.inputs.index(value.node[operand])
+    return found
 
 
 def require(condition: object, message: str) -> None:
@@ -230,6 +242,16 @@ def _linear(x: T, weight: T, bias: T | None) -> T:
     require(weight.shape[1:] == x.shape[-1:], "inner sizes differ")
     require(bias is None or bias.shape == weight.shape[:1], "expected one bias for each output")
     return _float_unary(T(_common(x, weight, bias), (*x.shape[:-1], weight.shape[0])))
+
+
+@rule("conv")
+def _conv(x: T, weight: T, *, shape: Shape, groups: int, transposed: bool, **geometry: tuple[int, ...]) -> T:
+    """`shape` is given, so that a size that varies is spelled as the rest of the graph spells it."""
+    require(geometry.keys() == {"stride", "padding", "dilation"}, "expected a stride, a padding and a dilation")
+    require(len(x.shape) == len(weight.shape) == len(shape) in (4, 5), "expected two or three spatial axes")
+    require(x.shape[1] == (weight.shape[0] if transposed else weight.shape[1] * groups), "channels differ")
+    require(not weight.symbols, "the filters must have a fixed shape")
+    return _float_unary(T(_common(x, weight), shape))
 
 
 @rule("expert_linear")

@@ -1,15 +1,18 @@
 """Symbolic sizes: integer polynomials over named symbols, kept in one canonical form.
 
+A quotient, a minimum or a maximum is an `Atom`, which stands in a polynomial as a symbol does.
 A size with no symbol left is a plain `int`, so `==` decides equality of any two sizes.
 """
 
 from __future__ import annotations
 
-import math
+import ast
+import operator
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from functools import partial, reduce
+from typing import Any, TypeAlias, TypeVar
 
 Term: TypeAlias = tuple[tuple[str, ...], int]  # sorted symbols, coefficient
 
@@ -40,6 +43,49 @@ class Polynomial:
 Size: TypeAlias = int | Polynomial
 
 
+FUNCTIONS: dict[str, Callable[[int, int], int]] = {"floordiv": operator.floordiv, "min": min, "max": max}
+# What TensorRT calls each of `compute`'s operations, in shape tensors and in a plugin's shape expressions.
+SIZE_OPERATIONS = {"add": "SUM", "mul": "PROD", "floordiv": "FLOOR_DIV", "min": "MIN", "max": "MAX"}
+Result = TypeVar("Result")
+
+
+class Atom(str):
+    """One of FUNCTIONS applied to two sizes. Its text is its identity."""
+
+    function: str
+    operands: tuple[Size, Size]
+
+
+def apply(function: str, a: Size, b: Size) -> Size:
+    if isinstance(a, int) and isinstance(b, int):
+        return FUNCTIONS[function](a, b)
+    whole: Size = 0
+    if function == "floordiv" and isinstance(b, int) and b > 0:
+        whole = from_terms((names, n // b) for names, n in terms_of(a) if n % b == 0 or not names)
+        if isinstance(a := a - whole * b, int):
+            return whole
+    atom = Atom(f"{function}({a},{b})")
+    atom.function, atom.operands = function, (a, b)
+    return whole + symbol(atom)
+
+
+def compute(
+    size: Size, number: Callable[[int], Result], named: Callable[[str], Result], join: Callable[..., Result]
+) -> Result:
+    """A size in another arithmetic. `join` takes "add", "mul" or one of FUNCTIONS, and two results."""
+
+    def factor(name: str) -> Result:
+        if isinstance(name, Atom):
+            return join(name.function, *(compute(each, number, named, join) for each in name.operands))
+        return named(name)
+
+    terms = []
+    for names, n in terms_of(size):
+        factors = [*map(factor, names), *([number(n)] if n != 1 or not names else [])]
+        terms.append(reduce(partial(join, "mul"), factors))
+    return reduce(partial(join, "add"), terms)
+
+
 def symbol(name: str) -> Polynomial:
     return Polynomial((((name,), 1),))
 
@@ -58,10 +104,23 @@ def from_terms(terms: Iterable[Term]) -> Size:
 
 def parse(text: str) -> Size:
     """Invert `repr`."""
-    return sum(
-        product(symbol(factor) if factor.isidentifier() else int(factor) for factor in term.split("*"))
-        for term in text.split("+")
-    )
+    return _parse(ast.parse(text, mode="eval").body)
+
+
+def _parse(node: ast.expr) -> Size:
+    match node:
+        case ast.Name(name):
+            return symbol(name)
+        case ast.BinOp(a, ast.Add() | ast.Mult() as op, b):
+            return _join("add" if isinstance(op, ast.Add) else "mul", _parse(a), _parse(b))
+        case ast.Call(ast.Name(function), [a, b]):
+            return apply(function, _parse(a), _parse(b))
+    return int(ast.literal_eval(node))
+
+
+def _join(function: str, a: Any, b: Any) -> Size:
+    result: Size = a + b if function == "add" else a * b if function == "mul" else apply(function, a, b)
+    return result
 
 
 def product(sizes: Iterable[Size]) -> Size:
@@ -72,17 +131,35 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def symbols(size: Size) -> set[str]:
-    return {name for names, _ in terms_of(size) for name in names}
+    return compute(size, lambda _: set(), lambda name: {name}, lambda _, a, b: a | b)
 
 
-def substitute(size: Size, values: Mapping[str, int]) -> Size:
-    return sum(n * product(values.get(name, symbol(name)) for name in names) for names, n in terms_of(size))
+def substitute(size: Size, values: Mapping[str, Size]) -> Size:
+    return compute(size, lambda n: n, lambda name: values.get(name, symbol(name)), _join)
 
 
 def evaluate(size: Size, values: Mapping[str, int] | None = None) -> int:
     """The size as a number. With no `values` it must already be one."""
-    known = values or {}
-    return sum(n * math.prod(known[name] for name in names) for names, n in terms_of(size))
+    result = size if isinstance(size, int) else compute(size, int, (values or {}).__getitem__, _join)
+    assert isinstance(result, int)
+    return result
+
+
+def as_line(size: Size) -> tuple[str, int, int] | None:
+    """(s, a, b) if the size is a * s + b for a symbol s, which an axis of that size therefore tells."""
+    varying = [(names, n) for names, n in terms_of(size) if names]
+    if len(varying) != 1 or len(varying[0][0]) != 1 or isinstance(name := varying[0][0][0], Atom):
+        return None
+    return name, varying[0][1], evaluate(size, {name: 0})
+
+
+def solve(axes: Iterable[tuple[Size, int]]) -> dict[str, int]:
+    """Each symbol's value, from the first axis that tells it. An axis is its size and its actual length."""
+    values: dict[str, int] = {}
+    for size, length in axes:
+        if line := as_line(size):
+            values.setdefault(line[0], (length - line[2]) // line[1])
+    return values
 
 
 def ceil_div(a: int, b: int) -> int:

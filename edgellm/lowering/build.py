@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from edgellm.errors import CompilerError
-from edgellm.ir import Graph
+from edgellm.ir import Graph, Node
+from edgellm.ir.ops import in_place
 from edgellm.ir.printer import fingerprint
+from edgellm.kernels.nvrtc import cubin_key
 from edgellm.lowering.converters import convert
 from edgellm.lowering.library import TensorRT
-from edgellm.lowering.network import Network
+from edgellm.lowering.network import Network, Tensor
 from edgellm.passes.profiles import profile_of
+from edgellm.plugins.binding import plugin_class, register
+from edgellm.plugins.call import KernelCall
 from edgellm.targets import Target
 
 
@@ -24,49 +31,83 @@ def output_name(index: int) -> str:
     return f"output{index}"
 
 
-def lower(graph: Graph, tensorrt: TensorRT) -> Network:
-    network = Network(tensorrt)
+@dataclass(frozen=True)
+class Standalone:
+    """Makes the weights constants, and gives the other tensors their own names."""
+
+    weights: Callable[[], Mapping[str, Any]]
+    outputs: Sequence[str]
+
+
+def lower(graph: Graph, tensorrt: TensorRT, target: Target, standalone: Standalone | None = None) -> Network:
+    network, weights = Network(tensorrt, graph.largest), standalone.weights() if standalone else {}
     network.definition.name = graph.name
-    tensors = {value: network.input(input_name(n), value) for n, value in enumerate(graph.inputs)}
+    tensors = {}
+    for n, value in enumerate(graph.inputs):
+        if standalone and value.role == "weight":
+            tensors[value] = network.constant(weights[value.name], value.dtype)
+        else:
+            tensors[value] = network.input(value.name if standalone else input_name(n), value)
     for node in graph.nodes:
-        network.scope = f"{node.module}/{node.op}"
-        results = convert(network, node, [value and tensors[value] for value in node.operands])
+        network.scope, operands = f"{node.module}/{node.op}", [value and tensors[value] for value in node.operands]
+        results = _plugin(network, node, operands, target) if node.op == "kernel" else convert(network, node, operands)
         tensors.update(zip(node.outputs, results, strict=True))
-    for n, value in enumerate(graph.outputs):
+    written = in_place(graph)  # these are in their inputs' memory already, and marking them would copy them
+    for n, value in ((n, value) for n, value in enumerate(graph.outputs) if n not in written):
         tensor = network.add("identity", tensors[value])  # an output cannot be an input or another output
-        tensor.name = output_name(n)
+        tensor.name = standalone.outputs[n] if standalone else output_name(n)
         network.definition.mark_output(tensor)
     return network
 
 
-def build_engine(graph: Graph, tensorrt: TensorRT, sm: int | None) -> bytes:
-    """For the current GPU, or with TensorRT-RTX and no GPU, for the architecture `sm`."""
+def _plugin(network: Network, node: Node, operands: list[Tensor | None], target: Target) -> list[Tensor]:
+    network.tensorrt.require_plugins()
+    register(network.trt)
+    network.plugins.append(plugin_class(network.trt)(KernelCall.of(node, target)))
+    layer = network.layer("plugin_v3", [x for x in operands if x is not None], [], network.plugins[-1])
+    return [layer.get_output(n) for n in range(len(node.outputs))]
+
+
+def build_engine(
+    graph: Graph, tensorrt: TensorRT, target: Target, on_gpu: bool, standalone: Standalone | None = None
+) -> bytes:
+    """For the current GPU, or with TensorRT-RTX and no GPU, for the architecture nearest to the target."""
     trt = tensorrt.api
     with tensorrt.lock:
-        network = lower(graph, tensorrt)
+        network = lower(graph, tensorrt, target, standalone)
         config = network.builder.create_builder_config()
+        if network.plugins:
+            config.set_preview_feature(trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03, True)
         config.clear_flag(trt.BuilderFlag.TF32)  # float32 means float32
         config.max_aux_streams = 0
         if tensorrt.is_rtx:
             config.num_compute_capabilities = 1
-            config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{sm}" if sm else "CURRENT"), 0)
+            config.set_compute_capability(
+                getattr(trt.ComputeCapability, "CURRENT" if on_gpu else f"SM{target.rtx_sm}"), 0
+            )
         if varying := [(n, value) for n, value in enumerate(graph.inputs) if value.type.symbols]:
             profile = network.builder.create_optimization_profile()
             for n, value in varying:
-                profile.set_shape(input_name(n), *profile_of(value, graph))
+                profile.set_shape(value.name if standalone else input_name(n), *profile_of(value, graph))
             config.add_optimization_profile(profile)
         plan = network.builder.build_serialized_network(network.definition, config)
         if plan is None:
             raise CompilerError(
-                f"{tensorrt.name} could not build the network {graph.name}, which ends in {graph.nodes[-1].place}: "
+                f"{tensorrt.name} could not build the network {graph.name}, which ends in {ending(graph)}: "
                 f"{tensorrt.take_errors()}"
             )
         return bytes(plan)
 
 
+def ending(graph: Graph) -> str:
+    return graph.nodes[-1].place if graph.nodes else "its inputs"
+
+
 def engine_key(graph: Graph, tensorrt: TensorRT, target: Target) -> str:
-    """Changes with the network, the converters, TensorRT and the architecture."""
-    digest = hashlib.sha256(f"{fingerprint(graph)} {_converters_digest()} {tensorrt.name}".encode())
+    """Changes with the network, its kernels, the converters, TensorRT and the architecture."""
+    kernels = [cubin_key(node.attrs["launch"].kernel, target) for node in graph.nodes if node.op == "kernel"]
+    parts = (fingerprint(graph), _converters_digest(), tensorrt.name, tensorrt.level, kernels)
+    digest = hashlib.sha256(repr(parts).encode())
     return f"{target.name}-{digest.hexdigest()[:16]}"
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from edgellm.ir import DType, Node, Size, Value
+from edgellm.ir import DType, Node, Size, Value, evaluate
 from edgellm.ir.ops import with_axis
 from edgellm.lowering.network import Network, Tensor
 
@@ -22,6 +22,7 @@ BINARY = {
 UNARY = {
     **{op: op.upper() for op in ("exp", "log", "sqrt", "sin", "cos", "erf", "floor", "ceil", "round")},
     **{op: op.upper() for op in ("neg", "abs", "sign", "isnan", "isinf")},
+    **{op: op.upper() for op in ("tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh")},
     **{"reciprocal": "RECIP", "logical_not": "NOT"},
 }
 ACTIVATIONS = {"tanh": "TANH", "sigmoid": "SIGMOID", "relu": "RELU", "gelu": "GELU_ERF", "gelu_tanh": "GELU_TANH"}
@@ -64,7 +65,6 @@ CONVERTERS.update(
         "reshape": lambda n, node, x, shape: n.reshape(x, shape),
         "permute": lambda n, node, x, order: n.add("shuffle", x, first_transpose=order),
         "cat": lambda n, node, *parts, axis: n.add("concatenation", list(parts), axis=axis),
-        "softmax": lambda n, node, x, axis: n.add("softmax", x, axes=1 << axis),
         "index_select": lambda n, node, x, index, axis: n.add("gather", x, index, axis),
         "gather": lambda n, node, x, index, axis: n.add("gather_v2", x, index, n.trt.GatherMode.ELEMENT, axis=axis),
         "scatter": lambda n, node, *operands, axis: n.add("scatter", *operands, n.trt.ScatterMode.ELEMENT, axis=axis),
@@ -116,7 +116,25 @@ def _reduce(n: Network, node: Node, x: Tensor, axes: tuple[int, ...]) -> Tensor:
 
 @converts("cumsum")
 def _cumsum(n: Network, node: Node, x: Tensor, axis: int) -> Tensor:
-    return n.add("cumulative", x, n.constant(axis, DType.I32), n.trt.CumulativeOperation.SUM, False, False)
+    if n.tensorrt.has("add_cumulative"):
+        return n.add("cumulative", x, n.constant(axis, DType.I32), n.trt.CumulativeOperation.SUM, False, False)
+    # Each round adds what lies twice as far back as in the round before.
+    length, ones = node[0].shape[axis], (1,) * node[0].rank
+    positions, zero = _iota(n, node, length), n.constant([0], DType.I32)
+    nothing = n.cast(n.reshape(zero, ones), DType.F32 if node[0].dtype.is_float else node[0].dtype)
+    for power in range(max(evaluate(length, n.largest) - 1, 0).bit_length()):
+        earlier = n.elementwise("SUB", positions, n.constant([2**power], DType.I32))
+        outside = n.reshape(n.elementwise("LESS", earlier, zero), with_axis(ones, axis, length))
+        moved = n.add("gather", x, n.elementwise("MAX", earlier, zero), axis)
+        x = n.elementwise("SUM", x, n.add("select", outside, nothing, moved))
+    return x
+
+
+@converts("softmax")
+def _softmax(n: Network, node: Node, x: Tensor, axis: int) -> Tensor:
+    if node[0].rank > 1:
+        return n.add("softmax", x, axes=1 << axis)
+    return n.reshape(n.add("softmax", n.with_rank(x, node[0].shape, 2), axes=2), node[0].shape)  # it wants two axes
 
 
 @converts("topk")
@@ -163,3 +181,17 @@ def _linear(n: Network, node: Node, x: Tensor, weight: Tensor, bias: Tensor | No
 
     y = exact_product(n, node, multiply, x, n.with_rank(weight, node[1].shape, max(rank, 2)))
     return y if bias is None else n.elementwise("SUM", y, n.with_rank(bias, node[2].shape, rank))
+
+
+@converts("conv")
+def _conv(
+    n: Network, node: Node, x: Tensor, weight: Tensor, shape: Any, groups: int, transposed: bool, **how: Any
+) -> Tensor:
+    filters, empty = node[1].type.concrete(), n.trt.Weights(n.type(node[0].dtype))
+    settings = {f"{name}_nd": value for name, value in how.items()}
+    kind = "deconvolution_nd" if transposed else "convolution_nd"
+
+    def convolve(image: Tensor, kernel: Tensor) -> Tensor:
+        return n.add(kind, image, shape[1], filters[2:], empty, inputs={1: kernel}, num_groups=groups, **settings)
+
+    return exact_product(n, node, convolve, x, weight)

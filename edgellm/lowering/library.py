@@ -9,22 +9,33 @@ from typing import Any
 
 from edgellm.errors import DeviceError
 
+# The layers that not every TensorRT has, and the first release that we use each in.
+LATER_LAYERS = {"add_plugin_v3": (10, 3), "add_cumulative": (10, 8)}
+
 
 class TensorRT:
-    def __init__(self, module: Any) -> None:
-        self.api = module
+    lock = threading.RLock()  # one logger serves the process, so its messages belong to one caller at a time
+
+    def __init__(self, module: Any, level: tuple[int, int] | None = None) -> None:
+        """With a `level`, lowering uses only what that release of standard TensorRT has."""
+        self.api, self.level = module, level
         self.is_rtx = hasattr(module, "ComputeCapability")
         self.name = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {module.__version__}"
-        self._errors: list[str] = []
-        self.lock = threading.RLock()  # one logger serves the process, so its messages belong to one caller at a time
-        errors = self._errors
+        self.logger, self._errors = _logger(module)
 
-        class Logger(module.ILogger):  # type: ignore[misc]
-            def log(self, severity: Any, message: str) -> None:
-                if int(severity) <= int(module.ILogger.Severity.ERROR):
-                    errors.append(message)
+    def has(self, method: str) -> bool:
+        """Whether a network has this method of LATER_LAYERS."""
+        return (
+            hasattr(self.api.INetworkDefinition, method)
+            and (self.level or LATER_LAYERS[method]) >= LATER_LAYERS[method]
+        )
 
-        self.logger = Logger()
+    def require_plugins(self) -> None:
+        if not self.has("add_plugin_v3"):
+            raise DeviceError(
+                f'link="plugin" needs standard TensorRT and the GPU itself, and {self.name} has no plugin layers. '
+                'Leave link at "auto".'
+            )
 
     def take_errors(self) -> str:
         """What TensorRT has logged as errors since the last call."""
@@ -34,12 +45,24 @@ class TensorRT:
 
 
 @cache
-def find_tensorrt(gpu_present: bool) -> TensorRT:
+def _logger(module: Any) -> tuple[Any, list[str]]:
+    errors: list[str] = []
+
+    class Logger(module.ILogger):  # type: ignore[misc]
+        def log(self, severity: Any, message: str) -> None:
+            if int(severity) <= int(module.ILogger.Severity.ERROR):
+                errors.append(message)
+
+    return Logger(), errors
+
+
+@cache
+def find_tensorrt(*, gpu_present: bool, level: tuple[int, int] | None = None) -> TensorRT:
     """Standard TensorRT is preferred, but it cannot build without a GPU."""
     problems = []
     for name in ("tensorrt", "tensorrt_rtx") if gpu_present else ("tensorrt_rtx",):
         try:
-            return TensorRT(importlib.import_module(name))
+            return TensorRT(importlib.import_module(name), level)
         except (ImportError, OSError) as error:
             problems.append(str(error))
     raise DeviceError(

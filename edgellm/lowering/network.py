@@ -3,39 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from edgellm.errors import CompilerError
-from edgellm.ir import DType, Size, Value, symbol
-from edgellm.ir.sizes import terms_of
+from edgellm.ir import DType, Size, Value
+from edgellm.ir.sizes import SIZE_OPERATIONS, as_line, compute
 from edgellm.lowering.library import TensorRT
+from edgellm.plugins.binding import trt_type
 
 Tensor = Any  # ITensor
-_TYPE_NAMES = {DType.F32: "FLOAT", DType.F16: "HALF", DType.BF16: "BF16"}
 
 
 class Network:
-    def __init__(self, tensorrt: TensorRT) -> None:
+    def __init__(self, tensorrt: TensorRT, largest: Mapping[str, int]) -> None:
+        self.largest = largest  # of each symbol
         self.tensorrt, self.trt = tensorrt, tensorrt.api
         self.builder = self.trt.Builder(tensorrt.logger)
         self.definition = self.builder.create_network(1 << int(self.trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+        self.plugins: list[Any] = []  # which must outlive the build
         self.scope = ""  # the start of each new layer's name
         self.constants: dict[str, Any] = {}  # by layer name. TensorRT keeps only a pointer until the build
-        self._axes: dict[Size, tuple[Tensor, int]] = {}
+        self._axes: dict[str, tuple[Tensor, int, int, int]] = {}  # a symbol's tensor and axis, and `as_line`'s numbers
         self._symbols: dict[str, Tensor] = {}
 
     def type(self, dtype: DType) -> Any:
-        return getattr(self.trt.DataType, _TYPE_NAMES.get(dtype, dtype.value.upper()))
+        return trt_type(self.trt, dtype)
 
     def input(self, name: str, value: Value) -> Tensor:
         tensor = self.definition.add_input(name, self.type(value.dtype), static(value.shape, -1))
         for axis, size in enumerate(value.shape):
             if not isinstance(size, int):
                 tensor.set_dimension_name(axis, str(size))  # equal names tell the builder that two axes are equal
-                self._axes.setdefault(size, (tensor, axis))
+            if line := as_line(size):
+                self._axes.setdefault(line[0], (tensor, axis, *line[1:]))
         return tensor
 
     def layer(self, kind: str, *arguments: Any, inputs: Mapping[int, Tensor] | None = None, **settings: Any) -> Any:
@@ -54,7 +56,7 @@ class Network:
         return self.layer(kind, *arguments, **settings).get_output(0)
 
     def constant(self, values: Any, dtype: DType) -> Tensor:
-        array = np.array(values, dtype.numpy)
+        array = np.asarray(values, dtype.numpy, order="C")
         layer = self.layer("constant", array.shape, self.trt.Weights(self.type(dtype), array.ctypes.data, array.size))
         self.constants[layer.name] = array
         return layer.get_output(0)
@@ -69,7 +71,7 @@ class Network:
         return self.add("unary", x, getattr(self.trt.UnaryOperation, operation))
 
     def reshape(self, x: Tensor, shape: Sequence[Size]) -> Tensor:
-        if static(shape, -1).count(-1) > 1:
+        if static(shape, -1).count(-1) > 1 or (0 in shape and -1 in static(shape, -1)):
             return self.add("shuffle", x, inputs={1: self.sizes(shape)}, zero_is_placeholder=False)
         return self.add("shuffle", x, reshape_dims=static(shape, -1), zero_is_placeholder=False)
 
@@ -87,17 +89,20 @@ class Network:
         return parts[0] if len(parts) == 1 else self.add("concatenation", parts, axis=0)
 
     def _size(self, size: Size) -> Tensor:
-        terms = []
-        for names, coefficient in terms_of(size):
-            factors = [self._symbol(name) for name in names]
-            factors += [self.constant([coefficient], DType.I64)] if coefficient != 1 or not names else []
-            terms.append(reduce(lambda a, b: self.elementwise("PROD", a, b), factors))
-        return reduce(lambda a, b: self.elementwise("SUM", a, b), terms)
+        return compute(size, self._number, self._symbol, lambda op, a, b: self.elementwise(SIZE_OPERATIONS[op], a, b))
+
+    def _number(self, value: int) -> Tensor:
+        return self.constant([value], DType.I64)
 
     def _symbol(self, name: str) -> Tensor:
         if name not in self._symbols:
-            tensor, axis = self._axes[symbol(name)]
-            self._symbols[name] = self.add("gather", self.add("shape", tensor), self.constant([axis], DType.I32), 0)
+            tensor, axis, factor, offset = self._axes[name]
+            size = self.add("gather", self.add("shape", tensor), self.constant([axis], DType.I32), 0)
+            if (factor, offset) != (1, 0):
+                size = self.elementwise(
+                    "FLOOR_DIV", self.elementwise("SUB", size, self._number(offset)), self._number(factor)
+                )
+            self._symbols[name] = size
         return self._symbols[name]
 
 

@@ -15,13 +15,15 @@ from edgellm.passes.attention import fuse_attention
 from edgellm.passes.choose_kernels import choose_kernels
 from edgellm.passes.decompose import decompose
 from edgellm.passes.delta_rule import fuse_head_repeat
+from edgellm.passes.empty import fold_empty
 from edgellm.passes.fold import fold_constants
 from edgellm.passes.group import group_layers
 from edgellm.passes.head import split_head
+from edgellm.passes.inline import inline_layers
 from edgellm.passes.norms import fuse_norms
 from edgellm.passes.partition import partition
 from edgellm.passes.positions import anchor_positions
-from edgellm.passes.profiles import plan_profiles
+from edgellm.passes.profiles import plan_profiles, repair_ranges
 from edgellm.passes.rings import shrink_rings
 from edgellm.passes.rope import fuse_rope
 from edgellm.passes.siblings import fuse_siblings
@@ -42,6 +44,7 @@ class PassReport:
 def portable_passes() -> list[Pass]:
     """These depend on no target. A bundle stores their result."""
     return [
+        fold_empty,
         simplify,
         anchor_positions,
         fold_constants,
@@ -59,10 +62,22 @@ def portable_passes() -> list[Pass]:
     ]
 
 
-def target_passes(target: Target, kernels: str) -> list[Pass]:
+def plain_passes() -> list[Pass]:
+    """For a plain module. None of them makes new weights, so the engine can read the module's own."""
+    return [fold_empty, simplify, fuse_activations, fuse_norms, fuse_rope, fuse_attention, simplify, repair_ranges]
+
+
+def target_passes(target: Target, kernels: str, link: str = "split") -> list[Pass]:
     """These turn stored IR into programs for one GPU. They run again at load, so a bundle outlives its engines."""
     chosen = [partial(choose_kernels, target=target)] if kernels == "auto" else []
-    return [specialise, *chosen, decompose, partition, plan_profiles]
+    cut: list[Pass] = [inline_layers, partial(partition, plugins=True)] if link == "plugin" else [partition]
+    return [specialise, fold_empty, repair_ranges, *chosen, decompose, *cut, plan_profiles]
+
+
+def whole_network_passes(plugins_for: Target | None) -> list[Pass]:
+    """These leave each graph as one network."""
+    chosen = [partial(choose_kernels, target=plugins_for)] if plugins_for else []
+    return [*chosen, decompose, inline_layers, fold_empty]
 
 
 def run_passes(module: Module, passes: Sequence[Pass]) -> list[PassReport]:

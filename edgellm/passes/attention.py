@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from edgellm.errors import UnsupportedError
 from edgellm.ir import Module, Node, Value
 from edgellm.ir.match import match, matches, scalar, uncast, unrepeat
@@ -12,29 +14,47 @@ MASKED = -1e4  # an additive mask at or below this hides a key
 
 def fuse_attention(module: Module) -> int:
     rewrite_module(module, _written_out)
-    fused = rewrite_module(module, _cached)
+    fused = sum(node.op == "sdpa" for graph in module.walk() for node in graph.nodes)
+    rewrite_module(module, _cached)
     for graph in module.walk():
         _check_cache_reads(graph.nodes)
     return fused
 
 
 def _written_out(b: Rewriter, node: Node) -> Value | None:
-    """softmax(q kᵀ * scale + mask) v, laid out [B, H, S, D]."""
+    """softmax(q kᵀ * scale, under a mask or none) v, laid out [B, H, S, D] or [B, S, D]."""
     if node.op != "matmul" or not (found := match(("matmul", ("softmax", "scores"), "v"), node.output)):
         return None
-    if node.output.rank != 4 or uncast(node[0]).node.attrs["axis"] != 3:
+    rank = node.output.rank
+    if rank not in (3, 4) or uncast(node[0]).node.attrs["axis"] != rank - 1:
         return None
-    for masked in matches(("add", "scores", "mask"), found["scores"]):
-        scores, scale = masked["scores"], 1.0
+    for scores, mask in _unmasked(b, found["scores"]):
+        scale = 1.0
         while scores.op in ("mul", "div") and (factor := scalar(scores.node[1])):
             scale, scores = scale * (factor if scores.op == "mul" else 1 / factor), uncast(scores.node[0])
-        if scores.op != "matmul" or not scores.node[0].rank == scores.node[1].rank == found["v"].rank == 4:
+        if scores.op != "matmul" or scores.shape != found["scores"].shape:
             continue
         q, k, v = uncast(scores.node[0]), uncast(b.transpose(uncast(scores.node[1]))), found["v"]
-        if q.dtype is k.dtype is v.dtype and k.shape[:3] == v.shape[:3] and k.shape[0] == q.shape[0]:
-            mixed = b.op("sdpa", b.transpose(q, 1, 2), k, v, masked["mask"], None, scale=scale, softcap=0.0)
-            return b.cast(b.transpose(mixed, 1, 2), node.output.dtype)
+        alike = q.dtype is k.dtype is v.dtype and k.shape[:-1] == v.shape[:-1] and k.shape[:-2] == q.shape[:-2]
+        if not alike or q.rank != rank or (rank == 4 and not isinstance(q.shape[1], int)):
+            continue
+        if rank == 3:
+            q, k, v = (b.unsqueeze(x, 1) for x in (q, k, v))
+            mask = b.unsqueeze(mask, 1) if mask and mask.rank == 3 else mask
+        mixed = b.op("sdpa", b.transpose(q, 1, 2), k, v, mask, None, scale=scale, softcap=0.0)
+        return b.reshape(b.cast(b.transpose(mixed, 1, 2), node.output.dtype), node.output.shape)
     return None
+
+
+def _unmasked(b: Rewriter, scores: Value) -> Iterator[tuple[Value, Value | None]]:
+    """Each way to read `scores` as other scores under a mask."""
+    yield scores, None
+    yield from ((found["scores"], found["mask"]) for found in matches(("add", "scores", "mask"), scores))
+    if found := match(("where", "condition", "a", "b"), scores):
+        if (scalar(found["b"]) or 0) <= MASKED:
+            yield found["a"], found["condition"]
+        elif (scalar(found["a"]) or 0) <= MASKED:
+            yield found["b"], b.op("logical_not", found["condition"])
 
 
 def _cached(b: Rewriter, node: Node) -> Value | None:

@@ -7,29 +7,29 @@ Networks of the same structure are one object, and become one engine.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from edgellm.ir import Builder, Graph, Module, Node, Value, symbol
 from edgellm.ir.graph import ancestors
 from edgellm.ir.ops import updates
 from edgellm.ir.printer import fingerprint
 from edgellm.ir.rewrite import copy_nodes, outline
-from edgellm.passes.scopes import layer_of
-
-CUTS = ("kernel", "call", "store")
+from edgellm.passes.inline import inline
 
 
-def partition(module: Module) -> int:
+def partition(module: Module, plugins: bool = False) -> int:
+    """With `plugins`, kernels stay inside the networks."""
+    cuts = ("call", "store") if plugins else ("kernel", "call", "store")
     networks: dict[str, Graph] = {}
     for graph in list(module.walk()):
-        _Cutter(graph, networks).run()
+        _Cutter(graph, networks, cuts).run()
     return len(networks)
 
 
 class _Cutter:
     """Plain ops wait until a cut needs them, which gathers them into the fewest engines."""
 
-    def __init__(self, graph: Graph, networks: dict[str, Graph]) -> None:
+    def __init__(self, graph: Graph, networks: dict[str, Graph], cuts: tuple[str, ...]) -> None:
+        self.cuts = cuts
         self.graph, self.networks, self.builder = graph, networks, Builder()
         self.ready: dict[Value, Value] = {value: value for value in graph.inputs}  # in memory, as the new graph's value
         self.constant: set[Value] = set()  # depends on no input, so each engine makes its own
@@ -44,12 +44,12 @@ class _Cutter:
                 # All that a layer does not depend on is done before it, not between it and the next.
                 late = set(node.outputs)
                 for later in self.graph.nodes[n + 1 :]:
-                    if later.op in CUTS or late.intersection(later.inputs):
+                    if later.op in self.cuts or late.intersection(later.inputs):
                         late.update(later.outputs)
-                ahead = [v for x in self.graph.nodes[n:] if x.op in CUTS for v in x.inputs if v not in late]
+                ahead = [v for x in self.graph.nodes[n:] if x.op in self.cuts for v in x.inputs if v not in late]
                 self._provide(ahead if self._pending(node.inputs) else node.inputs)
                 self._inline(node)
-            elif node.op in CUTS:
+            elif node.op in self.cuts:
                 self._provide([*node.inputs, *self._results_from_old_state(node)])
                 copy_nodes(self.builder, [node], self.ready)
         self._provide(self.graph.outputs)
@@ -58,15 +58,14 @@ class _Cutter:
     def _results_from_old_state(self, cut: Node) -> list[Value]:
         """These cannot wait, since `cut` overwrites what they are computed from."""
         states = {cut[index] for index in updates(cut).values()}
-        readers = (x for x in self.graph.nodes if x.op not in (*CUTS, "reshape") and states & set(map(_root, x.inputs)))
+        readers = (
+            x for x in self.graph.nodes if x.op not in (*self.cuts, "reshape") and states & set(map(_root, x.inputs))
+        )
         return [value for node in readers for value in node.outputs]
 
     def _inline(self, call: Node) -> None:
-        group = call.attrs["graph"]
-        values = {inner: self.ready[outer] for inner, outer in zip(group.inputs, call.inputs, strict=True)}
-        own = [replace(node, module=call.module + node.module.removeprefix(layer_of(node))) for node in group.nodes]
-        copy_nodes(self.builder, own, values)
-        self.ready.update({outer: values[inner] for inner, outer in zip(group.outputs, call.outputs, strict=True)})
+        results = inline(self.builder, call, [self.ready[value] for value in call.inputs])
+        self.ready.update(zip(call.outputs, results, strict=True))
         for value in call.outputs:
             self.ready[value].name = call.module  # lets `verify` find each layer's result
 

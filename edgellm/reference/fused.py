@@ -78,7 +78,7 @@ def sdpa(
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     if mask is not None:
-        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype is torch.bool else scores + mask.float()
+        scores = scores.masked_fill(~mask, -1e30) if mask.dtype is torch.bool else scores + mask.float()
     if sinks is not None:
         scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
     return (scores.softmax(-1)[..., : k.shape[2]] @ values).transpose(1, 2).to(q.dtype)

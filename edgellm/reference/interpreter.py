@@ -25,6 +25,11 @@ def _index_select(x: Tensor, index: Tensor, axis: int) -> Tensor:
     return x.index_select(axis, index.flatten()).reshape(*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
 
 
+def _conv(x: Tensor, weight: Tensor, *, shape: tuple[int, ...], transposed: bool, **how: Any) -> Tensor:
+    result: Tensor = getattr(functional, f"conv{'_transpose' * transposed}{x.ndim - 2}d")(x, weight, **how)
+    return result
+
+
 _FUSED = (
     *(fused.rms_norm, fused.layer_norm, fused.rope, fused.kv_update, fused.causal_mask, fused.sdpa),
     *(fused.attention, fused.causal_conv, fused.gated_delta_rule, fused.expert_linear),
@@ -49,6 +54,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "amax": lambda x, axes: x.amax(axes, keepdim=True),
     "amin": lambda x, axes: x.amin(axes, keepdim=True),
     "prod": _prod,
+    "conv": _conv,
     "softmax": lambda x, axis: x.softmax(axis),
     "cumsum": lambda x, axis: x.cumsum(axis, dtype=x.dtype),
     "topk": lambda x, k, axis, largest: x.topk(k, axis, largest),

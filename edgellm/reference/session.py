@@ -11,7 +11,6 @@ from torch import Tensor
 
 from edgellm.bundle import Bundle
 from edgellm.ir import Graph, Module, Node
-from edgellm.noise import random_weight
 from edgellm.reference.interpreter import run
 from edgellm.reference.tensors import from_numpy, to_numpy, torch_dtype
 from edgellm.sampling import Sampling, pick
@@ -21,9 +20,7 @@ from edgellm.session import Observer
 class ReferenceSession:
     def __init__(self, bundle: Bundle, module: Module) -> None:
         self.body, self.head, self.context = module.graphs["body"], module.graphs["head"], bundle.manifest.context
-        weights = module.inputs("weight")
-        arrays = bundle.weights(weights.values())
-        arrays |= {name: random_weight(weights[name]) for name in bundle.manifest.random_weights}
+        arrays = bundle.all_weights(list(module.inputs("weight").values()))
         self.weights = {name: from_numpy(array) for name, array in arrays.items()}
         self.states = [value for value in self.body.inputs if value.is_state]
 

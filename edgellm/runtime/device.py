@@ -13,16 +13,15 @@ from cuda.bindings import driver as cuda
 from numpy.typing import NDArray
 
 from edgellm.artifacts import Artifacts
+from edgellm.driver import Gpu, call
 from edgellm.errors import DeviceError
 from edgellm.ir import Graph
 from edgellm.kernels.launch import Kernel
+from edgellm.kernels.loader import Argument, launch_function, load_function
 from edgellm.kernels.nvrtc import compile_kernel, cubin_key
 from edgellm.lowering.library import find_tensorrt
-from edgellm.runtime.driver import Gpu, call
 from edgellm.runtime.engine import Engine
 from edgellm.targets import GIB
-
-Argument = ctypes.c_uint64 | ctypes.c_int | ctypes.c_uint | ctypes.c_float
 
 
 class Device:
@@ -113,26 +112,13 @@ class Device:
 
     def load_kernel(self, kernel: Kernel) -> None:
         key, build = cubin_key(kernel, self.target), partial(compile_kernel, kernel, self.target)
-        status, module = cuda.cuModuleLoadData(self.artifacts.get(key, "cubin", build))
-        if status != cuda.CUresult.CUDA_SUCCESS:  # from an NVRTC newer than this driver
-            module = call("cuModuleLoadData", self.artifacts.rebuild(key, "cubin", build))
-        function = call("cuModuleGetFunction", self._own("cuModuleUnload", module), kernel.entry.encode())
-        limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        call("cuFuncSetAttribute", function, limit, kernel.shared)
-        self._functions[kernel] = function
+        again = partial(self.artifacts.rebuild, key, "cubin", build)
+        module, self._functions[kernel] = load_function(kernel, self.artifacts.get(key, "cubin", build), again)
+        self._own("cuModuleUnload", module)
 
     def launch(self, kernel: Kernel, grid: Sequence[int], arguments: Sequence[Argument]) -> None:
-        config = cuda.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = (*grid, 1, 1)[:3]
-        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
-        config.sharedMemBytes, config.hStream = kernel.shared, self.stream
-        if self._follows_kernel and self.target.dependent_launch:
-            early = cuda.CUlaunchAttribute()
-            early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early.value.programmaticStreamSerializationAllowed = 1
-            config.attrs, config.numAttrs = [early], 1
-        pointers = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
-        call("cuLaunchKernelEx", config, self._functions[kernel], ctypes.addressof(pointers), 0)
+        early = self._follows_kernel and self.target.dependent_launch
+        launch_function(self._functions[kernel], kernel, grid, arguments, self.stream, early)
         self._follows_kernel = True
 
     def replay(self, key: Hashable, work: Callable[[], object]) -> None:

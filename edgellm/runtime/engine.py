@@ -9,18 +9,28 @@ from typing import Any
 from edgellm.artifacts import Artifacts
 from edgellm.errors import DeviceError
 from edgellm.ir import Graph
-from edgellm.lowering.build import build_engine, engine_key, input_name, output_name
+from edgellm.ir.ops import in_place
+from edgellm.lowering.build import engine_key, input_name, output_name
 from edgellm.lowering.library import TensorRT
+from edgellm.lowering.worker import build_apart
+from edgellm.plugins.binding import register
 from edgellm.targets import Target
 
 
 class Engine:
-    def __init__(self, network: Graph, tensorrt: TensorRT, target: Target, artifacts: Artifacts) -> None:
-        self.network, self.tensorrt, self.artifacts = network, tensorrt, artifacts
-        self.key, build = engine_key(network, tensorrt, target), partial(build_engine, network, tensorrt, None)
-        self._names = [*map(input_name, range(len(network.inputs))), *map(output_name, range(len(network.outputs)))]
-        # A captured graph may read a context's memory, so each shape keeps a context of its own.
+    def __init__(
+        self, network: Graph, tensorrt: TensorRT, target: Target, artifacts: Artifacts, captured: bool = True
+    ) -> None:
+        """`captured` says that it will run inside CUDA graphs, at a few shapes."""
+        self.network, self.tensorrt, self.artifacts, self.captured = network, tensorrt, artifacts, captured
+        self.key, build = engine_key(network, tensorrt, target), partial(build_apart, network, tensorrt, target, True)
+        outputs = [None if n in in_place(network) else output_name(n) for n in range(len(network.outputs))]
+        self._names = [*map(input_name, range(len(network.inputs))), *outputs]
+        self._varying = [(input_name(n), value) for n, value in enumerate(network.inputs) if value.type.symbols]
+        # A captured graph may read a context's memory, so each shape keeps a context of its own. Else each stream does.
         self._contexts: dict[tuple[int, ...], Any] = {}
+        if any(node.op == "kernel" for node in network.nodes):
+            register(tensorrt.api)
         self._config = self._jit_cache = None
         with tensorrt.lock:
             self._runtime = tensorrt.api.Runtime(tensorrt.logger)
@@ -33,13 +43,17 @@ class Engine:
 
     def enqueue(self, sizes: dict[str, int], addresses: Sequence[int], workspace: int, stream: int) -> None:
         """`addresses` are those of the inputs and then the outputs."""
-        shape = tuple(sizes[name] for name in self.network.ranges)
+        key = tuple(sizes[name] for name in self.network.ranges) if self.captured else (stream,)
         with self.tensorrt.lock:
-            if new := shape not in self._contexts:
-                self._contexts[shape] = self._make_context(sizes, workspace)
-            context = self._contexts[shape]
-            for name, address in zip(self._names, addresses, strict=True):
-                self._require(context.set_tensor_address(name, address), "bind")
+            if new := key not in self._contexts:
+                self._contexts[key] = self._make_context()
+            context = self._contexts[key]
+            if new or not self.captured:
+                context.set_device_memory(workspace, self.workspace_size)
+                for name, value in self._varying:
+                    self._require(context.set_input_shape(name, value.type.concrete(sizes)), "size")
+            for tensor, address in zip(self._names, addresses, strict=True):
+                self._require(tensor is None or context.set_tensor_address(tensor, address), "bind")
             self._require(context.execute_async_v3(stream), "run")
         if new and self._jit_cache is not None:
             self.artifacts.store(self.key, "jit", bytes(self._jit_cache.serialize()))
@@ -49,14 +63,10 @@ class Engine:
         self._config = self._jit_cache = None
         self._engine = self._runtime = None
 
-    def _make_context(self, sizes: dict[str, int], workspace: int) -> Any:
+    def _make_context(self) -> Any:
         managed = self.tensorrt.api.ExecutionContextAllocationStrategy.USER_MANAGED
         context = self._engine.create_execution_context(self._rtx_config(managed) if self.tensorrt.is_rtx else managed)
         self._require(context is not None, "prepare")
-        context.set_device_memory(workspace, self.workspace_size)
-        for n, value in enumerate(self.network.inputs):
-            if value.type.symbols:
-                self._require(context.set_input_shape(input_name(n), value.type.concrete(sizes)), "size")
         return context
 
     def _rtx_config(self, allocation: Any) -> Any:
@@ -64,8 +74,10 @@ class Engine:
         if self._config is None:
             config = self._engine.create_runtime_config()
             config.set_execution_context_allocation_strategy(allocation)
-            eager = self.tensorrt.api.DynamicShapesKernelSpecializationStrategy.EAGER
-            config.dynamic_shapes_kernel_specialization_strategy = eager
+            strategies = self.tensorrt.api.DynamicShapesKernelSpecializationStrategy
+            config.dynamic_shapes_kernel_specialization_strategy = (
+                strategies.EAGER if self.captured else strategies.LAZY
+            )
             cache = config.create_runtime_cache()
             if (saved := self.artifacts.find(self.key, "jit")) and not cache.deserialize(saved):
                 cache.reset()

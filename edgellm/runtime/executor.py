@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Iterable, Mapping
 
-from edgellm.ir import Graph, Node, Value, evaluate
+from edgellm.ir import Graph, Value, evaluate
+from edgellm.kernels.loader import arguments_of
 from edgellm.memory import Layout
-from edgellm.runtime.device import Argument, Device
+from edgellm.runtime.device import Device
 from edgellm.session import Observer
 
 
@@ -42,19 +42,10 @@ class Executor:
             elif node.op == "store":
                 self.device.copy(operands[0], operands[1], node.output.type.nbytes(sizes))
             elif node.op == "kernel":
-                self._launch(node, sizes, operands, results, self.arena + layout.scratch)
+                launch, scratch = node.attrs["launch"], self.arena + layout.scratch
+                arguments = arguments_of(launch, sizes, operands, results, scratch, self.counters)
+                self.device.launch(launch.kernel, launch.blocks(sizes), arguments)
             for value, address in zip(node.outputs, results, strict=True):
                 if observe and value.name and not layout.homes[value].is_state:
                     observe(value.name, self.device.download(address, value.type.concrete(sizes), value.dtype.numpy))
         return addresses(graph.outputs)
-
-    def _launch(self, node: Node, sizes: dict[str, int], operands: list[int], results: list[int], scratch: int) -> None:
-        launch = node.attrs["launch"]
-        addresses = operands + [address for n, address in enumerate(results) if n not in launch.updates]
-        addresses += [scratch] * (launch.scratch != 0) + [self.counters] * (launch.counters != 0)
-        scalars = [evaluate(size, sizes) for size in launch.scalars]
-        self.device.launch(launch.kernel, launch.blocks(sizes), pack(addresses, scalars))
-
-
-def pack(addresses: Iterable[int], scalars: Iterable[int] = ()) -> list[Argument]:
-    return [*map(ctypes.c_uint64, addresses), *map(ctypes.c_int, scalars)]

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from edgellm.ir.sizes import ceil_div
+from edgellm.kernels.loader import pack
 from edgellm.kernels.sampling import GROUP, HISTORY, REQUEST, sampling_kernels, scratch_bytes
 from edgellm.runtime.device import Device
-from edgellm.runtime.executor import pack
 from edgellm.sampling import Sampling
 
 

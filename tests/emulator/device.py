@@ -14,6 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from edgellm.artifacts import Artifacts
+from edgellm.ir.ops import in_place
 from edgellm.kernels.nvrtc import SOURCES, cubin_key
 from edgellm.lowering.build import lower
 from edgellm.lowering.library import find_tensorrt
@@ -96,11 +97,14 @@ class EmulatedDevice:
     wait = record
 
     def load_engine(self, graph):
-        return SimpleNamespace(graph=graph, network=lower(graph, find_tensorrt(gpu_present=False)), workspace_size=0)
+        return SimpleNamespace(
+            graph=graph, network=lower(graph, find_tensorrt(gpu_present=False), self.target), workspace_size=0
+        )
 
     def enqueue(self, engine, sizes, addresses, workspace):
         values, count = [*engine.graph.inputs, *engine.graph.outputs], len(engine.graph.inputs)
         arrays = [self.view(a, v.type.concrete(sizes), v.dtype.numpy) for a, v in zip(addresses, values, strict=True)]
+        arrays = [array for n, array in enumerate(arrays) if n - count not in in_place(engine.graph)]
         assert not any(np.shares_memory(a, b) for n, a in enumerate(arrays) if n >= count for b in arrays[:n])
 
         def work():

@@ -3,9 +3,10 @@
 import math
 
 import numpy as np
+import torch
 
 from edgellm.ir import DType
-from edgellm.lowering.build import input_name, output_name
+from edgellm.lowering.build import input_name
 
 erf = np.vectorize(math.erf, otypes=[np.float64])
 
@@ -20,6 +21,7 @@ ELEMENTWISE = {
     **{"GREATER": np.greater, "AND": np.logical_and, "OR": np.logical_or, "XOR": np.logical_xor},
 }
 UNARY = {"RECIP": np.reciprocal, "NOT": np.logical_not, "NEG": np.negative, "ERF": erf}
+UNARY |= {f"A{name}".upper(): getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
 ACTIVATIONS = {
     "TANH": np.tanh,
     "SIGMOID": lambda x: 1 / (1 + np.exp(-x)),
@@ -84,6 +86,12 @@ def matrix_multiply(layer, a, b):
     return tf32(a) @ tf32(b)
 
 
+def convolution(layer, x, weight, transposed=False):
+    function = getattr(torch.nn.functional, f"conv{'_transpose' * transposed}{x.ndim - 2}d")
+    how = {name: tuple(getattr(layer, f"{name}_nd")) for name in ("stride", "padding", "dilation")}
+    return function(torch.tensor(tf32(x)), torch.tensor(tf32(weight)), groups=layer.num_groups, **how).numpy()
+
+
 def cumulative(layer, x, axis):
     assert (layer.op.name, layer.exclusive, layer.reverse) == ("SUM", False, False)
     return x.cumsum(int(axis))
@@ -115,6 +123,8 @@ LAYERS = {
     "TOPK": ("ITopKLayer", topk),
     "MATRIX_MULTIPLY": ("IMatrixMultiplyLayer", matrix_multiply),
     "CUMULATIVE": ("ICumulativeLayer", cumulative),
+    "CONVOLUTION": ("IConvolutionLayer", convolution),
+    "DECONVOLUTION": ("IDeconvolutionLayer", lambda *operands: convolution(*operands, transposed=True)),
     "FILL": ("IFillLayer", fill),
 }
 
@@ -123,7 +133,10 @@ def interpret(network, inputs):
     """Each layer's result is rounded to the type that TensorRT gave it, and checked against the shape it inferred."""
     definition, types = network.definition, {network.type(dtype): dtype.numpy for dtype in DType}
     values = {input_name(n): array for n, array in enumerate(inputs)}
-    for layer in map(definition.get_layer, range(definition.num_layers)):
+    waiting = list(getattr(network, "stand_ins", []))  # see plugins.py
+    for position, layer in enumerate(map(definition.get_layer, range(definition.num_layers))):
+        while waiting and waiting[0].position == position:
+            waiting.pop(0).run(values, types)
         kind = network.trt.ILayer.type.fget(layer).name
         tensors = [layer.get_input(n) for n in range(layer.num_inputs)]
         operands = [None if tensor is None else widen(values[tensor.name]) for tensor in tensors]
@@ -138,7 +151,7 @@ def interpret(network, inputs):
             with np.errstate(over="ignore"):
                 values[tensor.name] = result = np.asarray(result).astype(types[tensor.dtype])
             assert all(a in (-1, b) for a, b in zip(tensor.shape, result.shape, strict=True)), layer.name
-    return [values[output_name(n)] for n in range(definition.num_outputs)]
+    return [values[definition.get_output(n).name] for n in range(definition.num_outputs)]
 
 
 def widen(array):

@@ -1,17 +1,15 @@
-"""Arithmetic, comparisons, activations and reductions, with torch's type promotion made explicit."""
+"""Arithmetic, comparisons and activations, with torch's type promotion made explicit."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from edgellm.errors import UnsupportedError
 from edgellm.frontend.aten.translator import TRANSLATIONS, Scalar, Translator, translates
-from edgellm.ir import DType, Value, ops, product
+from edgellm.ir import DType, Value, ops
 
 Operand = Value | Scalar
 _WIDTH = [DType.BOOL, DType.I32, DType.I64, DType.BF16, DType.F16, DType.F32]
@@ -61,19 +59,6 @@ def _unary(op: str, t: Translator, x: Value) -> Value:
     return t.op(op, t.cast(x, t.result.dtype))
 
 
-def _reduce(op: str, t: Translator, x: Value, dim: Sequence[int] | int | None = None, *_: Any, **__: Any) -> Value:
-    """`conform` drops the axes that are not kept."""
-    dims = [dim] if isinstance(dim, int) else dim or range(x.rank)
-    if not x.rank:
-        return x
-    axes = tuple(sorted(axis % x.rank for axis in dims))
-    return t.op(op, t.cast(x, DType.I32 if t.result.dtype is DType.BOOL else t.result.dtype), axes=axes)
-
-
-def _truth(op: str, t: Translator, x: Value, *args: Any, **kwargs: Any) -> Value:
-    return _reduce(op, t, t.cast(x, DType.BOOL), *args, **kwargs)
-
-
 def _register(make: Callable[..., Value], table: dict[str, str]) -> None:
     TRANSLATIONS.update({name: partial(make, op) for name, op in table.items()})
 
@@ -86,8 +71,6 @@ _register(_unary, _same(*(op for op in ops.UNARY if op not in ("gelu", "gelu_tan
 _register(_unary, {"round.default": "round"})
 _register(_arithmetic, _same("add", "sub", "mul", "maximum", "minimum", "floor_divide"))
 _register(_arithmetic, {"max.other": "maximum", "min.other": "minimum", "clamp_min": "maximum", "clamp_max": "minimum"})
-_register(_reduce, _same(*ops.REDUCTIONS) | {"max.default": "amax", "min.default": "amin"})
-_register(_truth, {"any": "amax", "all": "amin"})
 for _name in ("and", "or", "xor", "not"):
     _register(_logical, dict.fromkeys((f"logical_{_name}", f"bitwise_{_name}", f"__{_name}__"), f"logical_{_name}"))
 for _name in ("eq", "ne", "lt", "gt", "le", "ge"):
@@ -103,8 +86,25 @@ TRANSLATIONS["gelu"] = lambda t, x, approximate="none": t.op("gelu_tanh" if appr
 def _div(t: Translator, a: Operand, b: Operand, rounding_mode: str | None = None) -> Value:
     quotient = _arithmetic("floor_divide" if rounding_mode == "floor" else "div", t, a, b)
     if rounding_mode == "trunc" and quotient.dtype.is_float:
-        return t.mul(t.op("sign", quotient), t.op("floor", t.op("abs", quotient)))
+        return _trunc(t, quotient)
     return quotient
+
+
+@translates("trunc")
+def _trunc(t: Translator, x: Value) -> Value:
+    return t.where(t.binary("lt", x, 0), t.op("ceil", x), t.op("floor", x)) if x.dtype.is_float else x
+
+
+@translates("round.decimals")
+def _round(t: Translator, x: Value, *, decimals: int) -> Value:
+    first, second = ("mul", "div") if decimals >= 0 else ("div", "mul")
+    return t.binary(second, t.op("round", t.binary(first, t.widen(x), 10.0 ** abs(decimals))), 10.0 ** abs(decimals))
+
+
+@translates("fmod")
+def _fmod(t: Translator, a: Operand, b: Operand) -> Value:
+    x, y = (t.tensor(each, DType.F32 if t.result.dtype.is_float else t.result.dtype) for each in (a, b))
+    return t.sub(x, t.mul(_trunc(t, t.op("div", x, y)), y))
 
 
 @translates("remainder")
@@ -141,86 +141,3 @@ def _where(t: Translator, condition: Value, a: Operand, b: Operand) -> Value:
 @translates("masked_fill")
 def _masked_fill(t: Translator, x: Value, mask: Value, value: Operand) -> Value:
     return _where(t, mask, value, x)
-
-
-@translates("softplus")
-def _softplus(t: Translator, x: Value, beta: float = 1, threshold: float = 20) -> Value:
-    if (beta, threshold) == (1, 20):
-        return t.op("softplus", x)
-    scaled = t.mul(t.widen(x), beta)
-    return t.mul(t.where(t.binary("gt", scaled, threshold), scaled, t.op("softplus", scaled)), 1 / beta)
-
-
-@translates("expm1")
-def _expm1(t: Translator, x: Value) -> Value:
-    """exp(x) - 1 cancels near 0, where two terms of the series are exact to float32."""
-    x = t.widen(x)
-    series = t.mul(x, t.add(t.mul(x, t.add(t.mul(x, 1 / 6), 0.5)), 1))
-    return t.where(t.binary("lt", t.op("abs", x), 0.01), series, t.sub(t.op("exp", x), 1))
-
-
-@translates("log1p")
-def _log1p(t: Translator, x: Value) -> Value:
-    x = t.widen(x)
-    series = t.mul(x, t.add(t.mul(x, t.sub(t.mul(x, 1 / 3), 0.5)), 1))
-    return t.where(t.binary("lt", t.op("abs", x), 0.01), series, t.op("log", t.add(x, 1)))
-
-
-@translates("erfinv")
-def _erfinv(t: Translator, x: Value) -> Value:
-    """Winitzki's estimate, good to 2e-3, and then Newton's method."""
-    x, a = t.widen(x), 0.147
-    log = t.op("log", t.mul(t.sub(1, x), t.add(1, x)))
-    half = t.add(t.mul(log, 0.5), 2 / (math.pi * a))
-    square = t.sub(t.op("sqrt", t.sub(t.mul(half, half), t.mul(log, 1 / a))), half)
-    y = guess = t.mul(t.op("sign", x), t.op("sqrt", t.op("abs", square)))
-    for _ in range(2):
-        y = t.sub(y, t.mul(t.sub(t.op("erf", y), x), t.mul(t.op("exp", t.mul(y, y)), math.sqrt(math.pi) / 2)))
-    return t.where(t.binary("eq", t.op("abs", x), 1), t.mul(x, math.inf), t.where(t.op("isnan", y), guess, y))
-
-
-@translates("var.correction")
-def _variance(
-    t: Translator, x: Value, dim: Sequence[int] | None = None, *, correction: float | None = None, keepdim: bool = False
-) -> Value:
-    x = t.widen(x if x.rank else t.unsqueeze(x, 0))
-    axes = tuple(sorted(axis % x.rank for axis in dim or range(x.rank)))
-    centred, count = t.sub(x, t.op("mean", x, axes=axes)), t.widen(t.size(product(x.shape[axis] for axis in axes)))
-    freedom = t.binary("maximum", t.sub(count, 1 if correction is None else correction), 0)
-    return t.binary("div", t.op("sum", t.mul(centred, centred), axes=axes), freedom)
-
-
-@translates("softmax", "_softmax")
-def _softmax(t: Translator, x: Value, dim: int, *_: Any, **__: Any) -> Value:
-    return t.op("softmax", t.cast(x, t.result.dtype), axis=dim % x.rank)
-
-
-@translates("cumsum")
-def _cumsum(t: Translator, x: Value, dim: int, **_: Any) -> Value:
-    return t.op("cumsum", t.cast(x, t.result.dtype), axis=dim % x.rank)
-
-
-@translates("linalg_vector_norm")
-def _vector_norm(
-    t: Translator, x: Value, ord: float = 2, dim: Sequence[int] | None = None, *_: Any, **__: Any
-) -> Value:
-    if ord <= 0 or math.isinf(ord):
-        raise UnsupportedError(f"a norm of order {ord}")
-    x, axes = t.op("abs", t.widen(x)), tuple(sorted(axis % x.rank for axis in dim or range(x.rank)))
-    if ord == 1:
-        return t.op("sum", x, axes=axes)
-    if ord == 2:
-        return t.op("sqrt", t.op("sum", t.mul(x, x), axes=axes))
-    return t.binary("pow", t.op("sum", t.binary("pow", x, ord), axes=axes), 1 / ord)
-
-
-@translates("topk")
-def _topk(t: Translator, x: Value, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[Value]:
-    return t.node("topk", x if x.dtype.is_float else t.widen(x), k=k, axis=dim % x.rank, largest=largest).outputs
-
-
-TRANSLATIONS["max.dim"] = lambda t, x, dim, keepdim=False: _topk(t, x, 1, dim)
-TRANSLATIONS["min.dim"] = lambda t, x, dim, keepdim=False: _topk(t, x, 1, dim, largest=False)
-TRANSLATIONS["argmax"] = lambda t, x, dim=None, keepdim=False: _topk(
-    t, t.reshape(x, [x.type.numel]) if dim is None else x, 1, dim or 0
-)[1]

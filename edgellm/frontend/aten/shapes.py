@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from edgellm.errors import UnsupportedError
@@ -28,7 +29,7 @@ def _reinterpret(t: Translator, *_: Any) -> Value:
 @translates("dropout")
 def _dropout(t: Translator, x: Value, p: float, train: bool) -> Value:
     if train and p:
-        raise UnsupportedError("dropout in training mode")
+        raise UnsupportedError("dropout in training mode; call .eval()")
     return x
 
 
@@ -48,7 +49,9 @@ TRANSLATIONS.update(
         "mT": lambda t, x: t.transpose(x),
         **dict.fromkeys(("t", "numpy_T"), lambda t, x: t.permute(x, range(x.rank)[::-1])),
         **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda t, *_, **__: _full(t, 0)),
-        **dict.fromkeys(("empty", "empty_like", "new_empty", "empty_permuted"), lambda t, *_, **__: _full(t, 0)),
+        **dict.fromkeys(
+            ("empty", "empty_like", "new_empty", "empty_permuted", "empty_strided"), lambda t, *_, **__: _full(t, 0)
+        ),
         **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda t, *_, **__: _full(t, 1)),
         **dict.fromkeys(("full", "full_like", "fill", "copy"), lambda t, _, value, *__, **___: _full(t, value)),
         "new_full": lambda t, like, size, value, **_: _full(t, value),
@@ -66,13 +69,17 @@ def _arange(t: Translator, *bounds: Any, **_: Any) -> Value:
     return steps if start == 0 else t.add(steps, t.tensor(start, dtype))
 
 
-def position(index: Size | None, length: Size) -> Size:
+def position(t: Translator, index: Size | None, length: Size) -> Size:
     """An index counted from the start, as Python counts a negative one from the end."""
     if index is None:
         return 0
-    if isinstance(index, int) and isinstance(length, int):
-        return min(max(index + length if index < 0 else index, 0), length)
-    return index + length if all(coefficient < 0 for _, coefficient in terms_of(index)) else index
+    if symbols(index) & t.data.keys():
+        return index + length if all(coefficient < 0 for _, coefficient in terms_of(index)) else index
+    if t.bound("min", index, 0) == 0:
+        return t.bound("min", index, length)
+    if t.bound("max", index, 0) == 0:
+        return t.bound("max", index + length, 0)
+    raise UnsupportedError(f"the index {index}, whose sign varies")
 
 
 def _cut(t: Translator, x: Value, axis: int, start: Size, size: Size, step: int = 1) -> Value:
@@ -83,12 +90,12 @@ def _cut(t: Translator, x: Value, axis: int, start: Size, size: Size, step: int 
 
 @translates("slice")
 def _slice(t: Translator, x: Value, dim: int = 0, start: Size | None = None, end: Any = None, step: int = 1) -> Value:
-    return _cut(t, x, dim, position(start, x.shape[dim]), t.result.shape[dim], step)
+    return _cut(t, x, dim, position(t, start, x.shape[dim]), t.result.shape[dim], step)
 
 
 @translates("narrow")
 def _narrow(t: Translator, x: Value, dim: int, start: Size, length: Size) -> Value:
-    return _cut(t, x, dim, position(start, x.shape[dim]), length)
+    return _cut(t, x, dim, position(t, start, x.shape[dim]), length)
 
 
 @translates("select")
@@ -109,7 +116,7 @@ def _unbind(t: Translator, x: Value, dim: int = 0) -> list[Value]:
 
 @translates("cat", "concat", "concatenate")
 def _cat(t: Translator, parts: Sequence[Value], dim: int = 0) -> Value:
-    return t.cat([t.cast(part, t.result.dtype) for part in parts if part.shape != (0,)], dim)
+    return t.cat([t.cast(part, t.result.dtype) for part in parts if 0 not in part.shape], dim)
 
 
 @translates("stack")
@@ -133,14 +140,49 @@ def _repeat_interleave(t: Translator, x: Value, repeats: int, dim: int | None = 
 
 
 @translates("constant_pad_nd")
-def _pad(t: Translator, x: Value, pad: Sequence[Size], value: float = 0) -> Value:
+def pad_constant(t: Translator, x: Value, pad: Sequence[Size], value: float = 0) -> Value:
+    """A negative amount cuts."""
     for n in range(len(pad) // 2):
         axis, (before, after) = x.rank - 1 - n, pad[2 * n : 2 * n + 2]
-        if any(coefficient < 0 for size in (before, after) for _, coefficient in terms_of(size)):
-            raise UnsupportedError("negative padding")
-        fills = [t.expand(t.constant(value, x.dtype), with_axis(x.shape, axis, size)) for size in (before, after)]
-        x = t.cat([fills[0], x, fills[1]], axis)
+        added = [t.bound("max", amount, 0) for amount in (before, after)]
+        length = x.shape[axis] + before + after
+        fills = [t.expand(t.tensor(value, x.dtype), with_axis(x.shape, axis, size)) for size in added]
+        x = t.slice(t.cat([fills[0], x, fills[1]], axis), axis, added[0] - before, length)
     return x
+
+
+def _pad_from_inside(reflect: bool, t: Translator, x: Value, pad: Sequence[Size]) -> Value:
+    for n in range(len(pad) // 2):
+        axis = x.rank - 1 - n
+        index, last = t.sub(t.iota(t.result.shape[axis]), t.size(pad[2 * n])), t.size(x.shape[axis] - 1)
+        if reflect:
+            index = t.sub(last, t.op("abs", t.sub(last, t.op("abs", index))))
+        x = t.op("index_select", x, t.op("minimum", t.binary("maximum", index, 0), last), axis=axis)
+    return x
+
+
+for _rank in (1, 2, 3):
+    TRANSLATIONS[f"reflection_pad{_rank}d"] = partial(_pad_from_inside, True)
+    TRANSLATIONS[f"replication_pad{_rank}d"] = partial(_pad_from_inside, False)
+
+
+@translates("diagonal")
+def _diagonal(t: Translator, x: Value, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Value:
+    pair = [dim1 % x.rank, dim2 % x.rank]
+    x = t.permute(x, [*(axis for axis in range(x.rank) if axis not in pair), *pair])
+    rows, columns = x.shape[-2:]
+    index = t.add(
+        t.mul(t.iota(t.result.shape[-1]), t.size(columns + 1)), t.size(offset if offset >= 0 else -offset * columns)
+    )
+    return t.op("index_select", t.reshape(x, (*x.shape[:-2], rows * columns)), index, axis=x.rank - 2)
+
+
+@translates("unfold")
+def _unfold(t: Translator, x: Value, dim: int, size: int, step: int) -> Value:
+    axis = dim % x.rank
+    index = t.add(t.mul(t.iota(t.result.shape[axis], 0, 2), step), t.iota(size, 1, 2))
+    order = [*range(axis + 1), *range(axis + 2, x.rank + 1), axis + 1]
+    return t.permute(t.op("index_select", x, index, axis=axis), order)
 
 
 @translates("flip")

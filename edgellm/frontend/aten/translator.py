@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Mapping
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import torch
 
-from edgellm.errors import UnsupportedError
-from edgellm.ir import Builder, DType, Size, TensorType, Value, product, symbol
+from edgellm.errors import EdgeLLMError, UnsupportedError
+from edgellm.ir import Builder, DType, Range, Size, TensorType, Value, evaluate, product, symbol
 from edgellm.ir.graph import Role
-from edgellm.ir.sizes import Polynomial, terms_of
+from edgellm.ir.sizes import Polynomial, apply, compute, symbols
 
 Translation = TypeVar("Translation", bound=Callable[..., Any])
 Scalar = Polynomial | float
 TRANSLATIONS: dict[str, Callable[..., Any]] = {}
+# torch's sympy functions of fractions.
+_REAL_OPS = {"Add": "add", "Mul": "mul", "ToFloat": "", "OpaqueUnaryFn_sqrt": "", "Pow": "pow", "FloatPow": "pow"}
+_REAL_OPS |= {"IntTrueDiv": "div", "FloatTrueDiv": "div", "Min": "minimum", "Max": "maximum"}
 
 
 def translates(*names: str) -> Callable[[Translation], Translation]:
-    """Registers a function of (translator, *the op's arguments). A name is "add", or "max.dim" for one overload."""
+    """Registers a function of (translator, *the op's arguments). A name is "add", "max.dim" or "library::op"."""
 
     def register(function: Translation) -> Translation:
         TRANSLATIONS.update(dict.fromkeys(names, function))
@@ -27,12 +32,20 @@ def translates(*names: str) -> Callable[[Translation], Translation]:
     return register
 
 
+def key_of(op: Any) -> str:
+    """The name that registers one overload, or all of an op's."""
+    if not isinstance(op, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        raise EdgeLLMError(f"{op!r} is not a torch op. Give one from torch.ops, such as torch.ops.aten.lgamma.")
+    return str(op).replace(".", "::", 1).removeprefix("aten::")
+
+
 def find_translation(op: Any) -> Callable[..., Any] | None:
-    """An in-place op has the translation of its functional twin."""
-    if getattr(op, "namespace", "") not in ("aten", "edgellm"):
+    """An in-place ATen op has the translation of its functional twin."""
+    if not isinstance(op, torch._ops.OpOverload):
         return None
-    name, _, overload = op.__name__.partition(".")
-    name = name if name.startswith("__") else name.removesuffix("_")
+    name, _, overload = key_of(op).partition(".")
+    if op.namespace == "aten" and not name.startswith("__"):
+        name = name.removesuffix("_")
     return TRANSLATIONS.get(f"{name}.{overload}") or TRANSLATIONS.get(name)
 
 
@@ -46,8 +59,9 @@ def dtype_of(dtype: torch.dtype) -> DType:
 class Translator(Builder):
     example: Any  # torch's fake result of the op being translated
 
-    def __init__(self) -> None:
+    def __init__(self, ranges: Mapping[str, Range]) -> None:
         super().__init__()
+        self.ranges, self.largest = ranges, {name: bounds.max for name, bounds in ranges.items()}
         self.inputs: list[Value] = []
         self.symbols: dict[Any, Size] = {}  # torch's symbols -> ours
         self.data: dict[str, Value] = {}  # symbols that stand for a tensor's value, not for a size
@@ -61,37 +75,51 @@ class Translator(Builder):
         self.inputs.append(Value(type, name, role))
         return self.inputs[-1]
 
-    def name_size(self, size: Any, name: str) -> None:
-        if isinstance(size, torch.SymInt):
-            self.symbols[size.node.expr] = symbol(name)
-
     def type_of(self, tensor: torch.Tensor) -> TensorType:
-        result = TensorType(dtype_of(tensor.dtype), tuple(self._size(size) for size in tensor.shape))
+        result = TensorType(dtype_of(tensor.dtype), tuple(self.size_of(size) for size in tensor.shape))
         if result.symbols & self.data.keys():
             raise UnsupportedError("a size that depends on data")
         return result
 
-    def scalar(self, example: Any, operand: Any) -> Scalar:
+    def scalar(self, example: Any, operand: Any) -> Scalar | Value:
         """The value of an op that yields a number."""
-        if not isinstance(example, torch.SymInt | int | float):
-            raise UnsupportedError("a condition or a fraction that depends on sizes or data")
+        if isinstance(example, torch.SymBool):
+            raise UnsupportedError("a condition that depends on sizes or data")
+        if isinstance(example, torch.SymFloat):
+            return (
+                self.widen(self.reshape(operand, ()))
+                if isinstance(operand, Value) and example.node.expr.is_Symbol
+                else self._real(example.node.expr)
+            )
         if isinstance(example, torch.SymInt) and example.node.expr.is_Symbol and example.node.expr not in self.symbols:
+            if not isinstance(operand, Value) or operand.type.numel != 1:
+                raise UnsupportedError("a size that depends on data")
             self.symbols[example.node.expr] = self._item(operand)
-        number: Scalar = self._size(example)
+        number: Scalar = self.size_of(example)
         return number
 
     def tensor(self, x: Value | Scalar, dtype: DType) -> Value:
         """A tensor or a number as a value of the given type."""
-        if isinstance(x, Polynomial):
-            total = None
-            for names, coefficient in terms_of(x):
-                term = self.size(coefficient * product(symbol(name) for name in names if name not in self.data))
-                for name in (name for name in names if name in self.data):
-                    term = self.mul(term, self.data[name])
-                total = term if total is None else self.add(total, term)
-            assert total is not None
-            x = total
+        if isinstance(x, Polynomial) and symbols(x) & self.data.keys():
+            ops = {"floordiv": "floor_divide", "min": "minimum", "max": "maximum"}
+            x = compute(
+                x,
+                self.size,
+                lambda name: self.data.get(name) or self.size(symbol(name)),
+                lambda op, a, b: self.op(ops.get(op) or op, a, b),
+            )
+        x = self.size(x) if isinstance(x, Polynomial) else x
         return self.cast(x, dtype) if isinstance(x, Value) else self.constant(x, dtype)
+
+    def bound(self, function: str, a: Size, b: Size) -> Size:
+        """The "min" or "max" of two sizes, which is often the same one of them over the whole range."""
+        names = sorted(symbols(a - b))
+        if self.ranges.keys() >= set(names):
+            corners = itertools.product(*(self.ranges[name] for name in names))
+            gaps = [evaluate(a - b, dict(zip(names, corner, strict=True))) for corner in corners]
+            if max(gaps) <= 0 or min(gaps) >= 0:
+                return a if (max(gaps) <= 0) == (function == "min") else b
+        return apply(function, a, b)
 
     def conform(self, result: Any, example: Any) -> Any:
         """Give `result` the element type that torch gives it, and the same axes of size 1."""
@@ -113,8 +141,19 @@ class Translator(Builder):
         self.data[name] = self.cast(self.reshape(x, ()), DType.I64)
         return symbol(name)
 
-    def _size(self, size: Any) -> Any:
+    def size_of(self, size: Any) -> Any:
         return self._polynomial(size.node.expr) if isinstance(size, torch.SymInt) else size
+
+    def _real(self, expr: Any) -> Value:
+        kind = type(expr).__name__
+        if expr.is_Number:
+            return self.constant(float(expr), DType.F32)
+        if expr.is_integer:
+            return self.tensor(self._polynomial(expr), DType.F32)
+        if kind not in _REAL_OPS:
+            raise UnsupportedError(f"the number {expr}")
+        parts = [self._real(part) for part in expr.args]
+        return self.op("sqrt", *parts) if kind.endswith("sqrt") else reduce(partial(self.op, _REAL_OPS[kind]), parts)
 
     def _polynomial(self, expr: Any) -> Size:
         if expr.is_Integer:
@@ -127,4 +166,10 @@ class Translator(Builder):
             return product(map(self._polynomial, expr.args))
         if expr.is_Pow and expr.exp.is_Integer and expr.exp > 0:
             return product([self._polynomial(expr.base)] * int(expr.exp))
-        raise UnsupportedError(f"the size {expr}, which is not a polynomial of the input sizes")
+        kind = type(expr).__name__
+        if kind in ("Min", "Max"):
+            return reduce(partial(self.bound, kind.lower()), map(self._polynomial, expr.args))
+        if kind in ("FloorDiv", "CleanDiv", "Mod", "PythonMod"):
+            a, b = map(self._polynomial, expr.args)
+            return a - b * apply("floordiv", a, b) if kind.endswith("Mod") else apply("floordiv", a, b)
+        raise UnsupportedError("a size that depends on data" if expr.is_Symbol else f"the size {expr}")

@@ -1,0 +1,51 @@
+"""The ops that the tracing hooks emit."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from edgellm.errors import UnsupportedError
+from edgellm.frontend.aten.translator import TRANSLATIONS, Translator, translates
+from edgellm.ir import DType, Value
+from edgellm.ir.graph import Role
+from edgellm.ir.ops import ELEMENTWISE
+from edgellm.reference.interpreter import run_node
+
+
+@translates("edgellm::state")
+def _state(t: Translator, past: Value, *, name: str, role: Role, **_: Any) -> Value:
+    return t.input(name, role, t.result)
+
+
+@translates("edgellm::shared_past")
+def _shared_past(t: Translator, past: Value) -> Value:
+    if past.shape != (1,):
+        raise UnsupportedError("one past length for the whole batch (compile it with max_batch=1)")
+    return t.cast(past, DType.I64)
+
+
+@translates("edgellm::refuse")
+def _refuse(t: Translator, mask: Value, blocks: Value | None, *, cause: str) -> Value:
+    if blocks is None or _uniform(blocks) != -1:
+        raise UnsupportedError(cause)
+    return mask
+
+
+def _uniform(x: Value) -> float | None:
+    """The number that every element is, where constants alone decide that."""
+    if x.op in ("expand", "reshape", "slice"):
+        return _uniform(x.node[0])
+    known = [_uniform(each) for each in x.node.inputs] if x.op in (*ELEMENTWISE, "constant") else [None]
+    return None if None in known else run_node(x.node, list(map(torch.tensor, known)), {})[0].item()
+
+
+def _hooked(op: str, t: Translator, *operands: Value | None, **attrs: Any) -> Value | list[Value]:
+    outputs = t.node(op, *operands, **attrs).outputs
+    return outputs if len(outputs) > 1 else outputs[0]
+
+
+for _op in ("kv_update", "causal_mask", "sdpa", "causal_conv", "gated_delta_rule", "expert_linear"):
+    TRANSLATIONS[f"edgellm::{_op}"] = partial(_hooked, _op)

@@ -1,0 +1,1 @@
+"""A kernel launch as a TensorRT `IPluginV3`."""
