@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx, nn
@@ -43,7 +44,7 @@ def is_model_code(filename: str) -> bool:
 def tracing(model: nn.Module, refusal: Callable[[nn.Module, str], UnsupportedError]) -> Iterator[None]:
     """Whatever stops the block becomes a refusal that names the module and the line of model code."""
     try:
-        with _one_at_a_time, _quiet(), torch.no_grad():
+        with _one_at_a_time, _quiet(), torch.no_grad(), _plain_division():
             yield
     except Exception as error:
         paths = {id(module): path for path, module in model.named_modules()}
@@ -131,6 +132,11 @@ def _aliases(node: fx.Node) -> bool:
     if not isinstance(op := node.target, torch._ops.OpOverload):
         return False
     return op.__name__.startswith(("dropout", "type_as")) or (op.is_view and not op._schema.is_mutable)
+
+
+def _plain_division() -> Any:
+    """torch 2.11 sizes a pool by a floor division that branches on the remainder, and so would fix a size's parity."""
+    return mock.patch("torch._meta_registrations.div_rtn", operator.floordiv, create=True)
 
 
 def _cause(error: Exception) -> str:

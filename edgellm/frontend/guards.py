@@ -40,7 +40,7 @@ class Assumptions:
             for values in itertools.product(*(_spread(ranges[n], round(TRIALS ** (1 / len(names)))) for n in names)):
                 if not self._holds(expr, point := dict(zip(names, values, strict=True))):
                     where = " and ".join(f"{name} is {value}" for name, value in point.items())
-                    raise UnsupportedError(f"code that takes another path, or fails, when {where}")
+                    raise UnsupportedError(f"code that takes another path, or fails, when {where} ({expr})")
 
     def _holds(self, expr: sympy.Expr, point: Mapping[str, int]) -> bool:
         return bool(expr.xreplace({s: sympy.Integer(evaluate(self.sizes[s], point)) for s in expr.free_symbols}))
