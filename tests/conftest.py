@@ -65,12 +65,12 @@ def no_builds(monkeypatch):
 
 
 @pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
-def options(request, monkeypatch):
+def options(request):
     """`compile`'s options for a plain module. Either way a real engine is built, and its network is what runs."""
     torch.compiler.reset()
     if request.param == "gpu":
-        monkeypatch.setattr("torch.backends.cudnn.allow_tf32", False)
-        yield {"device": "cuda"}
+        with torch.backends.cudnn.flags(enabled=False):  # its convolutions would use TF32
+            yield {"device": "cuda"}
         return
     with emulating_modules():
         yield {"device": "cpu", "target": "sm120"}

@@ -23,7 +23,18 @@ VERDICTS = ("correct", "refused", "wrong", "crashed")
 BATCH = 32  # samples in one engine. A batch that is not wholly correct is halved until the culprits stand alone.
 # The OpInfos that reach a core op under another name.
 RENAMED = (
-    *("__getitem__", "to", "cdist", "pdist", "batch_norm", "pad", "interpolate", "max_pool2d", "max_pool3d"),
+    *(
+        "__getitem__",
+        "to",
+        "cdist",
+        "pdist",
+        "batch_norm",
+        "group_norm",
+        "pad",
+        "interpolate",
+        "max_pool2d",
+        "max_pool3d",
+    ),
     *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)),
 )
 UNDEFINED_VALUES = ("empty", "empty_strided", "resize_")

@@ -92,12 +92,11 @@ def products(dtype):
 
 
 def convolutions(dtype):
-    c, outputs = Case(batch=3, tokens=9), []
-    x, how = c.input(dtype, BATCH, 4, TOKENS, 8), {"stride": (2, 1), "padding": (1, 0), "groups": 2}
-    for transposed, shape in ((False, (6, apply("floordiv", TOKENS + 1, 2), 6)), (True, (4, 2 * TOKENS - 1, 9))):
-        filters = c.weight(dtype, 4 if transposed else 6, 2, 3, 2)
-        how["dilation"] = (1, 1 if transposed else 2)
-        outputs.append(c.op("conv", x, filters, shape=(BATCH, *shape), transposed=transposed, **how))
+    """Dense, grouped and depthwise."""
+    c = Case(batch=3, tokens=9)
+    x, shape = c.input(dtype, BATCH, 6, TOKENS, 8), (BATCH, 6, apply("floordiv", TOKENS + 1, 2), 6)
+    how = {"stride": (2, 1), "padding": (1, 0), "dilation": (1, 2), "shape": shape}
+    outputs = [c.op("conv", x, c.weight(dtype, 6, 6 // groups, 3, 2), groups=groups, **how) for groups in (1, 2, 6)]
     return c, *outputs, c.iota(apply("min", apply("max", TOKENS, 2), 2 * apply("floordiv", TOKENS, BATCH)))
 
 

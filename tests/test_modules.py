@@ -145,6 +145,18 @@ def test_torchs_rules_for_types_and_indices(compiled, randn):
     assert_close(compiled(Function(function), x, n)(x, n), function(x, n))
 
 
+def test_convolutions_of_every_kind_over_sizes_that_vary(options, randn):
+    layers = (
+        nn.Conv1d(3, 6, 3),
+        nn.Conv1d(6, 6, 5, padding=2, groups=6),
+        nn.ConvTranspose1d(6, 4, 3, 2, 1, 1, 2, dilation=2),
+    )
+    module, shapes = nn.Sequential(*layers).to(options["device"]), ({2: Dim("length", min=4, max=40)},)
+    call = edgellm.compile(module, example_inputs=randn(2, 3, 9), dynamic_shapes=shapes, **options)
+    for x in (randn(2, 3, 4), randn(2, 3, 40)):
+        assert_close(call(x), module(x))
+
+
 def test_an_input_that_may_be_empty(options, randn):
     module = Function(lambda x, y: torch.cat([x, y]).sum(0) + y.sum())
     call = edgellm.compile(module, example_inputs=(randn(2, 4), randn(3, 4)), dynamic_shapes=(None, ROWS), **options)

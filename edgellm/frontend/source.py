@@ -40,8 +40,8 @@ class Source:
             self.model = skeleton.from_config(config, getattr(torch, self.dtype), options.trust_remote_code)
         else:
             raise EdgeLLMError(
-                f"Cannot compile a {type(model).__name__}. Give a hub id, a checkpoint folder, or a causal language "
-                "model loaded with transformers."
+                f"Cannot compile a {type(model).__name__} as a language model. Give a hub id, a checkpoint folder or a "
+                "transformers model; any other module needs example_inputs."
             )
         self.config = self.model.config.get_text_config(decoder=True)
         self.context = self._choose_context()

@@ -245,11 +245,11 @@ def _linear(x: T, weight: T, bias: T | None) -> T:
 
 
 @rule("conv")
-def _conv(x: T, weight: T, *, shape: Shape, groups: int, transposed: bool, **geometry: tuple[int, ...]) -> T:
+def _conv(x: T, weight: T, *, shape: Shape, groups: int, **geometry: tuple[int, ...]) -> T:
     """`shape` is given, so that a size that varies is spelled as the rest of the graph spells it."""
     require(geometry.keys() == {"stride", "padding", "dilation"}, "expected a stride, a padding and a dilation")
     require(len(x.shape) == len(weight.shape) == len(shape) in (4, 5), "expected two or three spatial axes")
-    require(x.shape[1] == (weight.shape[0] if transposed else weight.shape[1] * groups), "channels differ")
+    require(x.shape[1] == weight.shape[1] * groups, "channels differ")
     require(not weight.symbols, "the filters must have a fixed shape")
     return _float_unary(T(_common(x, weight), shape))
 

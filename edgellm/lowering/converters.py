@@ -184,14 +184,11 @@ def _linear(n: Network, node: Node, x: Tensor, weight: Tensor, bias: Tensor | No
 
 
 @converts("conv")
-def _conv(
-    n: Network, node: Node, x: Tensor, weight: Tensor, shape: Any, groups: int, transposed: bool, **how: Any
-) -> Tensor:
-    filters, empty = node[1].type.concrete(), n.trt.Weights(n.type(node[0].dtype))
-    settings = {f"{name}_nd": value for name, value in how.items()}
-    kind = "deconvolution_nd" if transposed else "convolution_nd"
+def _conv(n: Network, node: Node, x: Tensor, weight: Tensor, shape: Any, groups: int, **how: Any) -> Tensor:
+    window, empty = node[1].type.concrete()[2:], n.trt.Weights(n.type(node[0].dtype))
+    settings = {f"{name}_nd": value for name, value in how.items()} | {"num_groups": groups}
 
-    def convolve(image: Tensor, kernel: Tensor) -> Tensor:
-        return n.add(kind, image, shape[1], filters[2:], empty, inputs={1: kernel}, num_groups=groups, **settings)
+    def convolve(image: Tensor, filters: Tensor) -> Tensor:
+        return n.add("convolution_nd", image, shape[1], window, empty, inputs={1: filters}, **settings)
 
     return exact_product(n, node, convolve, x, weight)

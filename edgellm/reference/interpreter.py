@@ -25,8 +25,8 @@ def _index_select(x: Tensor, index: Tensor, axis: int) -> Tensor:
     return x.index_select(axis, index.flatten()).reshape(*x.shape[:axis], *index.shape, *x.shape[axis + 1 :])
 
 
-def _conv(x: Tensor, weight: Tensor, *, shape: tuple[int, ...], transposed: bool, **how: Any) -> Tensor:
-    result: Tensor = getattr(functional, f"conv{'_transpose' * transposed}{x.ndim - 2}d")(x, weight, **how)
+def _conv(x: Tensor, weight: Tensor, *, shape: tuple[int, ...], **how: Any) -> Tensor:
+    result: Tensor = getattr(functional, f"conv{x.ndim - 2}d")(x, weight, **how)
     return result
 
 

@@ -86,8 +86,8 @@ def matrix_multiply(layer, a, b):
     return tf32(a) @ tf32(b)
 
 
-def convolution(layer, x, weight, transposed=False):
-    function = getattr(torch.nn.functional, f"conv{'_transpose' * transposed}{x.ndim - 2}d")
+def convolution(layer, x, weight):
+    function = getattr(torch.nn.functional, f"conv{x.ndim - 2}d")
     how = {name: tuple(getattr(layer, f"{name}_nd")) for name in ("stride", "padding", "dilation")}
     return function(torch.tensor(tf32(x)), torch.tensor(tf32(weight)), groups=layer.num_groups, **how).numpy()
 
@@ -124,7 +124,6 @@ LAYERS = {
     "MATRIX_MULTIPLY": ("IMatrixMultiplyLayer", matrix_multiply),
     "CUMULATIVE": ("ICumulativeLayer", cumulative),
     "CONVOLUTION": ("IConvolutionLayer", convolution),
-    "DECONVOLUTION": ("IDeconvolutionLayer", lambda *operands: convolution(*operands, transposed=True)),
     "FILL": ("IFillLayer", fill),
 }
 

@@ -186,7 +186,7 @@ def _unfold(t: Translator, x: Value, dim: int, size: int, step: int) -> Value:
 
 
 @translates("flip")
-def _flip(t: Translator, x: Value, dims: Sequence[int]) -> Value:
+def flip(t: Translator, x: Value, dims: Sequence[int]) -> Value:
     for axis in dims:
         x = t.op("index_select", x, t.sub(t.size(x.shape[axis] - 1), t.iota(x.shape[axis])), axis=axis % x.rank)
     return x

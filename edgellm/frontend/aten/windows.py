@@ -7,12 +7,12 @@ and TensorRT fuses the gather into the reduction.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
 from edgellm.frontend.aten.reductions import first_extreme
-from edgellm.frontend.aten.shapes import pad_constant
+from edgellm.frontend.aten.shapes import flip, pad_constant
 from edgellm.frontend.aten.translator import TRANSLATIONS, Translator, translates
 from edgellm.ir import Size, Value, evaluate
 from edgellm.ir.ops import with_axis
@@ -41,14 +41,11 @@ def _convolution(
 ) -> Value:
     rank, shape = x.rank - 2, t.result.shape
     stride, padding, dilation, output_padding = (_each(v, rank) for v in (stride, padding, dilation, output_padding))
-    # Output padding uncovers what the padding cut, so then nothing is cut until afterwards.
-    cuts = [(-p, extra - p) for p, extra in zip(padding, output_padding, strict=True)] if any(output_padding) else []
-    if cuts:
-        shape, padding = (*shape[:2], *(n - a - b for n, (a, b) in zip(shape[2:], cuts, strict=True))), (0,) * rank
-    if transposed:  # TensorRT-RTX cannot both stride and dilate these, so the filters get their gaps as zeros
-        for axis, step in enumerate(dilation, 2):
-            weight = _spread(t, weight, axis, step)
-        dilation = (1,) * rank
+    if transposed:
+        x, weight = _transposed_as_plain(
+            t, x, weight, groups, zip(stride, padding, dilation, output_padding, strict=True)
+        )
+        stride, padding = (1,) * rank, (0,) * rank
     how: dict[str, Any] = {"stride": stride, "padding": padding, "dilation": dilation}
     if rank == 1:  # TensorRT takes two axes or three
         x, weight, how = (
@@ -57,9 +54,25 @@ def _convolution(
             {k: (int(k != "padding"), *v) for k, v in how.items()},
         )
     wide = (*shape[:2], *[1] * (rank == 1), *shape[2:])
-    y = t.reshape(t.op("conv", x, weight, shape=wide, groups=groups, transposed=transposed, **how), shape)
-    y = pad_constant(t, y, [amount for pair in reversed(cuts) for amount in pair])
+    y = t.reshape(t.op("conv", x, weight, shape=wide, groups=groups, **how), shape)
     return t.add(y, t.reshape(bias, (*bias.shape, *[1] * rank))) if bias else y
+
+
+def _transposed_as_plain(
+    t: Translator, x: Value, weight: Value, groups: int, axes: Iterable[tuple[int, int, int, int]]
+) -> tuple[Value, Value]:
+    """The input spread out with zeros, and the filters mirrored.
+
+    TensorRT-RTX builds its own deconvolution for shapes that it then finds no kernel for.
+    """
+    inputs, outputs, *window = weight.type.concrete()
+    by_group = t.transpose(t.reshape(weight, (groups, inputs // groups, outputs, *window)), 1, 2)
+    weight = flip(t, t.reshape(by_group, (groups * outputs, inputs // groups, *window)), range(2, x.rank))
+    margins: list[int] = []
+    for axis, (stride, padding, dilation, extra) in enumerate(axes, 2):
+        x, margin = _spread(t, x, axis, stride), dilation * (window[axis - 2] - 1) - padding
+        margins[:0] = margin, margin + extra
+    return pad_constant(t, x, margins), weight
 
 
 def _spread(t: Translator, x: Value, axis: int, step: int) -> Value:
