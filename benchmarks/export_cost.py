@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 from edgellm.targets import GIB
@@ -29,18 +30,27 @@ def write_checkpoint(source: Path, layers: int, folder: Path) -> None:
     model.save_pretrained(folder, max_shard_size="2GB")
 
 
+def memory_of(pid: int) -> Counter[str]:
+    """In bytes, with its children, among which is TensorRT's builder."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+        children = [int(n) for path in Path(f"/proc/{pid}/task").glob("*/children") for n in path.read_text().split()]
+    except OSError:  # it has just ended
+        return Counter()
+    own = Counter({name: 1024 * int(kib) for name, kib in re.findall(r"(RssAnon|VmRSS):\s+(\d+)", status)})
+    return sum(map(memory_of, children), own)
+
+
 def watch(command: list[str]) -> str:
     """Private memory leaves out the checkpoint's mapped pages, which the kernel may drop at will."""
-    start, peaks = time.perf_counter(), {"RssAnon": 0, "VmHWM": 0}
+    start, peaks = time.perf_counter(), Counter[str]()
     with subprocess.Popen(command) as process:
         while process.poll() is None:
-            status = Path(f"/proc/{process.pid}/status").read_text()
-            for name, kib in re.findall(r"(RssAnon|VmHWM):\s+(\d+)", status):
-                peaks[name] = max(peaks[name], 1024 * int(kib))
-            time.sleep(0.005)
+            peaks |= memory_of(process.pid)
+            time.sleep(0.01)
     if process.returncode:
         raise SystemExit(process.returncode)
-    private, resident = (peak / GIB for peak in peaks.values())
+    private, resident = peaks["RssAnon"] / GIB, peaks["VmRSS"] / GIB
     return f"{time.perf_counter() - start:.0f} s, {private:.2f} GiB private, {resident:.2f} GiB resident"
 
 

@@ -69,7 +69,7 @@ def options(request):
     """`compile`'s options for a plain module. Either way a real engine is built, and its network is what runs."""
     torch.compiler.reset()
     if request.param == "gpu":
-        with torch.backends.cudnn.flags(enabled=False):  # its convolutions would use TF32
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
             yield {"device": "cuda"}
         return
     with emulating_modules():

@@ -10,9 +10,11 @@ from emulator.device import TARGET, EmulatedDevice
 
 import edgellm
 from edgellm.frontend import skeleton
+from edgellm.kernels.nvrtc import SOURCES, compile_kernel
 from edgellm.plan import Plan
 from edgellm.runtime.session import GpuSession
 from edgellm.sampling import Sampling
+from edgellm.targets import TARGETS
 
 # Past the window and several turns of its ring, across prefill chunks; and one prompt of a single token.
 TEXTS, STEPWISE = [tiny.prompt(length, length) for length in (77, 7, 38)], 6
@@ -110,3 +112,14 @@ def test_recurrent_state_holds_over_512_steps_and_agrees_with_chunked_prefill(na
     model, text = edgellm.compile(original(name), kernels=kernels, max_context=640), tiny.prompt(520)
     assert_accurate(model.start().session, original(name), [text], 512)
     assert tiny.error(model.logits(text), model.start().session.logits([text], 512)[0]) <= 1e-4
+
+
+@pytest.mark.xdist_group("qwen3.5-moe")
+@pytest.mark.parametrize("target", ["sm87", "sm90", "sm110", "sm120"])
+def test_every_kind_of_kernel_compiles_for_each_target_within_its_shared_memory(target):
+    model, chosen = compiled("qwen3.5-moe"), TARGETS[target]
+    kernels = {kernel.name: kernel for kernel in Plan(model.module, chosen, "auto", 128).kernels(["lm_head.weight"])}
+    assert kernels.keys() == {path.stem for path in SOURCES.glob("*.cu")}
+    for kernel in kernels.values():
+        assert kernel.shared <= chosen.shared_memory
+        assert compile_kernel(kernel, chosen).startswith(b"\x7fELF")

@@ -108,8 +108,9 @@ def _batch_norm(
     """The result, the batch's mean and inverse deviation, and the running statistics as they now are."""
     if not training:
         scale = t.op("rsqrt", t.add(_by_channel(t, variance, x.rank), eps))
-        normed, nothing = t.mul(t.sub(t.widen(x), _by_channel(t, mean, x.rank)), scale), t.iota(0)
-        return [_affine(t, normed, weight, bias), nothing, nothing, mean, variance]
+        normed = t.mul(t.sub(t.widen(x), _by_channel(t, mean, x.rank)), scale)
+        saved = [t.iota(0)] * 2 if t.type_of(t.example[1]).shape == (0,) else [mean, scale]  # on the CPU, and on a GPU
+        return [_affine(t, normed, weight, bias), *saved, mean, variance]
     axes = (0, *range(2, x.rank))
     normed, own_mean, own_variance = _statistics(t, x, axes, eps)
     results = [_affine(t, normed, weight, bias), own_mean, t.op("rsqrt", t.add(own_variance, eps))]
