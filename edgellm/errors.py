@@ -27,4 +27,5 @@ class CompilerError(EdgeLLMError):
 
 def first_line(error: BaseException) -> str:
     """Another library's message, cut down to quote in one of ours."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")[:300]
+    first, *rest = str(error).strip().splitlines() or [type(error).__name__]
+    return (f"{first} {rest[0].strip()}" if rest and first.endswith(":") else first).rstrip(".")[:300]

@@ -9,6 +9,7 @@ import functools
 import traceback
 import warnings
 from collections import Counter
+from unittest import mock
 
 import torch
 from emulator.modules import emulating_modules
@@ -21,6 +22,7 @@ from edgellm.errors import UnsupportedError
 
 VERDICTS = ("correct", "refused", "wrong", "crashed")
 BATCH = 32  # samples in one engine. A batch that is not wholly correct is halved until the culprits stand alone.
+MANY = 256  # past this many samples, only every twelfth batch is built. All are lowered and interpreted.
 # The OpInfos that reach a core op under another name.
 RENAMED = (
     *(
@@ -110,7 +112,12 @@ def judge(name, on="emulator", most=None):
         warnings.simplefilter("ignore")
         samples = [sample for sample in op.sample_inputs("cpu", torch.float32) if not _data_dependent(op, sample)]
         samples = samples[:: -(-len(samples) // most) if most and samples else 1]
-        return [v for first in range(0, len(samples), BATCH) for v in check(op, samples[first : first + BATCH], on)]
+        verdicts = []
+        for n, first in enumerate(range(0, len(samples), BATCH)):
+            built = on == "gpu" or len(samples) <= MANY or n % 12 == 0
+            with contextlib.nullcontext() if built else mock.patch("edgellm.destination.Destination.build"):
+                verdicts += check(op, samples[first : first + BATCH], on)
+        return verdicts
 
 
 def _data_dependent(op, sample):

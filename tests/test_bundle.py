@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from edgellm.artifacts import Artifacts
 from edgellm.destination import find_destination
 from edgellm.options import Options
 from edgellm.pipeline import export
+from edgellm.plan import Plan
+from edgellm.targets import TARGETS
 
 
 def contents(folder):
@@ -96,3 +99,10 @@ def test_planning_a_bundle_for_a_board_needs_no_torch(bundle):
     script = "import sys; sys.modules['torch'] = None; import edgellm.model, edgellm.cli; edgellm.cli.main()"
     done = subprocess.run([sys.executable, "-c", script, "inspect", bundle], capture_output=True, text=True)
     assert "1 group of layers" in done.stdout, done.stderr
+
+
+def test_a_bundle_of_format_1_still_opens():
+    """The fixture is a tiny Qwen3.5 with seeded random weights. It is never made again."""
+    model = edgellm.load(Path(__file__).parent / "bundles" / "format-1", "cpu")
+    assert model.generate([1, 2, 3], 8).tokens == [209, 130, 16, 49, 206, 122, 49, 136]
+    assert Plan(model.module, TARGETS["sm87"], "auto", 32).launches

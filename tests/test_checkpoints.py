@@ -128,6 +128,7 @@ DAMAGE = {
     "bad tokenizer": (lambda f: (f / "tokenizer.json").write_text("{"), "tokenizer"),
     "a missing tensor": (lambda f: edit_weights(f, lambda t: t.pop("model.norm.weight")), "lacks .* model.norm.weight"),
     "another's config": (lambda f: edit_config(f, intermediate_size=128), "but config.json implies"),
+    "a number as text": (lambda f: edit_config(f, vocab_size="256"), "vocab_size.*expected int, got str"),
     "too deep": (lambda f: edit_config(f, num_hidden_layers=10**9), "the limit is 1,024"),
     "unknown": (lambda f: edit_config(f, model_type="nonesuch"), "nonesuch"),
 }
