@@ -42,6 +42,8 @@ class Manifest:
     random_weights: list[str] = field(default_factory=list)  # made at load, and not stored
     unused_tensors: list[str] = field(default_factory=list)
     passes: list[dict[str, Any]] = field(default_factory=list)
+    speculate: int = 0
+    task: dict[str, Any] = field(default_factory=dict)  # its "kind" and settings, where that is not plain generation
 
     @property
     def engine_note(self) -> str:

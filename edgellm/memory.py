@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from edgellm.ir import Graph, Value, evaluate
@@ -17,6 +18,15 @@ class Layout:
     offsets: dict[Value, int]  # of the homes that are neither an input nor the first output, which the caller places
     scratch: int  # the offset of the kernels' scratch memory
     size: int
+
+
+def buffer_sizes(programs: Iterable[Graph]) -> dict[str, int]:
+    """The most bytes that any program takes under each name."""
+    sizes: dict[str, int] = {}
+    for graph in programs:
+        for value in graph.inputs:
+            sizes[value.name] = max(sizes.get(value.name, 0), value.type.nbytes(graph.largest))
+    return sizes
 
 
 def lay_out(graph: Graph) -> Layout:

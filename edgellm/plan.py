@@ -12,7 +12,7 @@ from edgellm.ir import Graph, Module, Node, Value
 from edgellm.ir.serialize import from_json, to_json
 from edgellm.kernels.launch import Kernel, Launch
 from edgellm.kernels.sampling import random_kernel, sampling_kernels, scratch_bytes
-from edgellm.memory import Layout, lay_out
+from edgellm.memory import Layout, buffer_sizes, lay_out
 from edgellm.passes import run_passes, target_passes, whole_network_passes
 from edgellm.passes.empty import is_empty
 from edgellm.passes.profiles import check_network, networks_of
@@ -33,16 +33,28 @@ class Memory:
 
 
 class Plan:
-    def __init__(self, module: Module, target: Target, kernels: str, context: int, link: str = "split") -> None:
-        self.module, self.target, self.context = module, target, context
+    def __init__(
+        self, module: Module, target: Target, kernels: str, context: int, link: str = "split", drafts: int = 0
+    ) -> None:
+        self.module, self.target, self.context, self.drafts = module, target, context, drafts
         planned = from_json(to_json(module))
-        self.passes = run_passes(planned, target_passes(target, kernels, link))
+        self.passes = run_passes(planned, target_passes(target, kernels, link, drafts))
         self.programs = planned.graphs
         self.networks = networks_of(planned)
         self.weights = module.inputs("weight")
         self.states = module.inputs("cache", "recurrent")
-        self.largest = {"batch": 1} | module.graphs["body"].largest
-        self.vocabulary = module.graphs["head"].outputs[0].dim(2)
+        self.largest = {"batch": 1} | module.largest
+        # Tokens are sampled from the programs whose names end so.
+        self.vocabularies = {name: g.outputs[0].dim(-1) for name, g in self.programs.items() if name.endswith("head")}
+
+    @property
+    def vocabulary(self) -> int:
+        return self.vocabularies["head"]
+
+    @cached_property
+    def buffers(self) -> dict[str, int]:
+        """The bytes of each input, weight and state. Programs share them by name."""
+        return buffer_sizes(self.programs.values())
 
     @cached_property
     def launches(self) -> list[tuple[Launch, Graph]]:
@@ -52,8 +64,9 @@ class Plan:
     def kernels(self, random_weights: list[str]) -> list[Kernel]:
         """Every kernel that loading and generating will launch."""
         fills = (random_kernel(self.weights[name].dtype) for name in random_weights)
+        sampling = (k for size in self.vocabularies.values() for k in sampling_kernels(size, self.context))
         own = (launch.kernel for launch, _ in self.launches)
-        return list(dict.fromkeys([*own, *sampling_kernels(self.vocabulary, self.context), *fills]))
+        return list(dict.fromkeys([*own, *sampling, *fills]))
 
     @cached_property
     def layouts(self) -> dict[str, Layout]:
@@ -63,20 +76,19 @@ class Plan:
     def groups(self) -> dict[Graph, list[Node]]:
         """Each group's graph, and the layers that call it."""
         groups = defaultdict(list)
-        for node in self.module.graphs["body"].nodes:
-            if node.op == "call":
-                groups[node.attrs["graph"]].append(node)
+        for node in (node for graph in self.module.graphs.values() for node in graph.nodes if node.op == "call"):
+            groups[node.attrs["graph"]].append(node)
         return dict(groups)
 
     @cached_property
     def memory(self) -> Memory:
         results = {name: graph.outputs[0].type.nbytes(graph.largest) for name, graph in self.programs.items()}
-        ends = sum(max(results[n] for n in results if n.startswith(kind)) for kind in (("prefill", "decode"), "head"))
+        ends = sum(sorted(results.values())[-2:])
         workspace = (
             ends
             + max(layout.size for layout in self.layouts.values())
-            + max(lay_out(network).size for network in self.networks)
-            + self.largest["batch"] * (scratch_bytes(self.vocabulary) + self.vocabulary)
+            + max((lay_out(network).size for network in self.networks), default=0)
+            + self.largest["batch"] * sum(scratch_bytes(size) + size for size in set(self.vocabularies.values()))
         )
         return Memory(sum(value.type.nbytes() for value in self.weights.values()), self._state(self.context), workspace)
 
@@ -95,8 +107,9 @@ class Plan:
 
     def _state(self, context: int) -> int:
         def size(state: Value) -> int:
-            whole = state.type.nbytes(self.largest)
-            return whole // state.dim(2) * min(state.dim(2), context) if state.role == "cache" else whole
+            whole, slots = self.buffers[state.name], state.dim(2) if state.role == "cache" else 0
+            follows_context = 0 < slots <= self.context + self.drafts
+            return whole // slots * min(slots, context + self.drafts) if follows_context else whole
 
         return sum(map(size, self.states.values()))
 

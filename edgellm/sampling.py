@@ -43,9 +43,11 @@ def _check_number(name: str, value: object, valid: Callable[[float], bool], want
         raise EdgeLLMError(f"{name} must be a number, {wanted}, not {value!r}.")
 
 
-def pick(logits: NDArray[Any], text: Collection[int], sampling: Sampling, sequence: int = 0) -> int:
+def pick(
+    logits: NDArray[Any], text: Collection[int], sampling: Sampling, sequence: int = 0, position: int | None = None
+) -> int:
     """The token that follows `text`. The noise depends on the position, not on how many draws came before."""
-    scores, seen = logits.astype(np.float32), np.unique(list(text))
+    scores, seen = logits.astype(np.float32), np.unique(np.array(list(text), int))
     penalty = np.float32(sampling.repetition_penalty)
     scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
     if not np.isfinite(scores.max()):
@@ -59,5 +61,6 @@ def pick(logits: NDArray[Any], text: Collection[int], sampling: Sampling, sequen
     if sampling.top_p < 1:
         mass = np.cumsum(np.exp(ranked, dtype=np.float64))
         ranked = ranked[: np.searchsorted(mass, sampling.top_p * mass[-1]) + 1]
-    noise = -np.log(-np.log(uniform(scramble((sampling.key(sequence) + len(text)) % 2**32)[0], len(scores))))
+    position = len(text) if position is None else position
+    noise = -np.log(-np.log(uniform(scramble((sampling.key(sequence) + position) % 2**32)[0], len(scores))))
     return int(np.where(scores >= ranked[-1], scores + noise, -np.inf).argmax())

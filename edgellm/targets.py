@@ -27,6 +27,11 @@ class Target:
     def dependent_launch(self) -> bool:
         return self.sm >= 90
 
+    @property
+    def narrow_formats(self) -> tuple[str, ...]:
+        """Those that its tensor cores multiply."""
+        return ("fp8", "nvfp4") if self.sm >= 100 else ("fp8",) if self.sm >= 89 else ()
+
 
 TARGETS = {
     target.name: target

@@ -84,6 +84,7 @@ def test_attention_compiles_for_each_target_within_its_shared_memory(target, dec
         {"softcap": 2.0},
         {"sinks": True},
         {"value_size": 48},
+        {"causal": False, "pasts": (150, 1, 200)},
     ],
     ids=lambda how: next(iter(how)),
 )

@@ -35,6 +35,12 @@ _define(
     "sdpa(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, *, float scale, float softcap) -> Tensor",
     lambda q, k, v, *_, **__: q.new_empty((*q.shape[:3], v.shape[3])),
 )
+# Every token sees the first `lengths[b]` keys.
+_define(
+    "full_attention(Tensor q, Tensor k, Tensor v, Tensor lengths, *, float scale) -> Tensor",
+    lambda q, k, v, *_, **__: q.new_empty((*q.shape[:3], v.shape[3])),
+)
+_define("store(Tensor state, Tensor new) -> Tensor", lambda state, new: _like(state))
 _define(
     "causal_conv(Tensor x, Tensor weight, Tensor? bias, Tensor state, Tensor count, *, bool silu) -> (Tensor, Tensor)",
     lambda x, weight, bias, state, count, *, silu: (_like(x), _like(state)),

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
 from edgellm.errors import UnsupportedError
@@ -60,18 +62,37 @@ def trace(source: Source) -> Module:
             program = export(step, (example, *lengths), {}, [by_sequence | {1: dims["tokens"]}, *[by_sequence] * 3])
         program = decomposed(program)
     with refusing(source.model, refusal):
-        if any(spec.kind is not OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
-            raise UnsupportedError("a buffer or an input that changes during the forward pass")
-        sizes = zip(program.graph.find_nodes(op="placeholder")[-4].meta["val"].shape, ("batch", "tokens"), strict=True)
-        symbols = {size.node.expr: symbol(name) for size, name in sizes if isinstance(size, torch.SymInt)}
-        Assumptions(program.graph, symbols).require(ranges)
-        translation = Translation(program, symbols, ranges, root="model.")
-        translation.require_whole()
-    source.constants = {name: translation.tensors[name] for name in translation.constants}
-    graph = Graph("body", translation.builder.inputs, translation.builder.nodes, list(translation.results), ranges)
+        graph = to_graph("body", program, {"tokens": ("batch", "tokens")}, ranges, source.constants, root="model.")
+    return Module({"body": graph})
+
+
+def to_graph(
+    name: str,
+    program: ExportedProgram,
+    axes: Mapping[str, Sequence[str]],
+    ranges: dict[str, Range],
+    constants: dict[str, Tensor],
+    root: str = "",
+) -> Graph:
+    """`axes` names the leading axes of some inputs, which gives each size that varies its symbol.
+
+    The tensors that the model's code makes are added to `constants`.
+    """
+    if any(spec.kind is not OutputKind.USER_OUTPUT for spec in program.graph_signature.output_specs):
+        raise UnsupportedError("a buffer or an input that changes during the forward pass")
+    examples = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    sizes = (pair for given, names in axes.items() for pair in zip(examples[given].shape, names, strict=False))
+    symbols = {size.node.expr: symbol(axis) for size, axis in sizes if isinstance(size, torch.SymInt)}
+    Assumptions(program.graph, symbols).require(ranges)
+    translation = Translation(program, symbols, ranges, root)
+    translation.require_whole()
+    graph = Graph(name, translation.builder.inputs, translation.builder.nodes, list(translation.results), ranges)
     graph.prune()
     graph.prune_inputs()
-    return Module({"body": graph})
+    for value in (value for value in graph.inputs if value.name in translation.constants):
+        tensor, value.name = translation.tensors[value.name], f"{name}.{value.name}"  # torch numbers them anew
+        constants[value.name] = tensor
+    return graph
 
 
 def refusal(model: nn.Module, cause: str) -> UnsupportedError:

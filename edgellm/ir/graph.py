@@ -126,6 +126,11 @@ class Module:
     # How a folded weight is computed from others. Spent once the weights are written, so never stored.
     recipes: dict[str, Value] = field(default_factory=dict)
 
+    @property
+    def largest(self) -> dict[str, int]:
+        """Of each symbol, in any graph."""
+        return dict(sorted(pair for graph in self.graphs.values() for pair in graph.largest.items()))
+
     def walk(self) -> Iterator[Graph]:
         """The entry graphs and the layer groups that they call, each once, groups first."""
         called = (node.attrs["graph"] for graph in self.graphs.values() for node in graph.nodes if node.op == "call")

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from edgellm.ir.graph import Graph, Node
-from edgellm.ir.sizes import Size, product
+from edgellm.ir.graph import Graph, Node, Value
+from edgellm.ir.packing import FORMATS, NVFP4_GROUP, Packing
+from edgellm.ir.sizes import Size, evaluate, product
 from edgellm.ir.types import DType, TensorType
 
 T = TensorType
@@ -49,6 +50,22 @@ def updates(node: Node) -> Mapping[int, int]:
     if node.op == "engine":
         return in_place(node.attrs["graph"])
     return node.attrs["launch"].updates if node.op == "kernel" else UPDATES.get(node.op, {})
+
+
+def state_of(value: Value) -> Value | None:
+    """The state that `value` is the new contents of."""
+    while node := value.producer:
+        index = node.outputs.index(value)
+        if node.op == "call":
+            group = node.attrs["graph"]
+            inner = state_of(group.outputs[index])
+            operand = inner and group.inputs.index(inner)
+        else:
+            operand = updates(node).get(index)
+        if operand is None:
+            return None
+        value = node[operand]
+    return value if value.is_state else None
 
 
 def in_place(network: Graph) -> dict[int, int]:
@@ -100,6 +117,12 @@ def _index(index: T) -> None:
 
 def _per_sequence(lengths: T, batch: Size) -> None:
     require(lengths == T(DType.I32, (batch,)), "expected one int32 for each sequence")
+
+
+def _slots(x: T, trail: bool) -> Size:
+    """Recurrent state has a slot for each sequence or, as a trail, for each token of one sequence."""
+    require(not trail or (x.shape[0] == 1 and isinstance(x.shape[1], int)), "a trail takes a fixed run of one sequence")
+    return x.shape[1 if trail else 0]
 
 
 @rule("constant")
@@ -262,6 +285,43 @@ def _expert_linear(x: T, weight: T, index: T) -> T:
     return T(_common(x, weight), (rows, chosen, weight.shape[1]))
 
 
+@rule("dequantize")
+def _dequantize(
+    codes: T,
+    scales: T | None,
+    zeros: T | None,
+    factors: T,
+    *,
+    format: str,
+    inner: int,
+    group: int,
+    dtype: DType,
+    **_: bool,
+) -> T:
+    require(format in FORMATS, "unknown format")
+    packing = Packing(format, group, scales.dtype if scales else DType.I32, zeros is not None)
+    *expected, by_row = packing.parts(codes.shape[:-1], inner).values()
+    require([codes, scales, zeros] == expected and factors in (by_row, T(DType.F32, (1,))), "the parts do not agree")
+    return T(dtype, (*codes.shape[:-1], inner))
+
+
+@rule("quantize_fp8")
+def _quantize_fp8(x: T, factor: T) -> T:
+    size = _float_unary(x).shape[-1]
+    require(
+        isinstance(size, int) and size % 4 == 0 and factor == T(DType.F32, (1,)), "expected whole words, one factor"
+    )
+    return T(DType.I32, (*x.shape[:-1], evaluate(size) // 4))
+
+
+@rule("narrow_linear")
+def _narrow_linear(x: T, codes: T, scales: T | None, *, format: str) -> T:
+    rows, inner = x.shape
+    parts = Packing(format, NVFP4_GROUP if format == "nvfp4" else 0).parts(codes.shape[:1], evaluate(inner))
+    require((codes, scales) == (parts["codes"], parts["scales"]), "the parts do not agree")
+    return T(x.dtype, (rows, codes.shape[0]))
+
+
 @rule("rms_norm", "layer_norm")
 def _norm(x: T, weight: T | None, bias: T | None, *, eps: float, dtype: DType) -> T:
     require(all(t is None or t.shape == x.shape[-1:] for t in (weight, bias)), "weights must span the last axis")
@@ -303,26 +363,32 @@ def _sdpa(q: T, k: T, v: T, mask: T | None, sinks: T | None, *, scale: float, so
 
 
 @rule("attention")
-def _attention(q: T, k: T, v: T, past: T, sinks: T | None, *, window: int, chunk: int, **scores: float) -> T:
+def _attention(
+    q: T, k: T, v: T, past: T, sinks: T | None, *, window: int, chunk: int, causal: bool = True, **scores: float
+) -> T:
+    require(causal or not (window or chunk), "a window must be causal")
     _per_sequence(past, q.shape[0])
     return _sdpa(q, k, v, None, sinks, **scores)
 
 
 @rule("causal_conv")
-def _causal_conv(x: T, weight: T, bias: T | None, state: T, count: T, *, silu: bool) -> list[T]:
+def _causal_conv(x: T, weight: T, bias: T | None, state: T, count: T, *, silu: bool, trail: bool = False) -> list[T]:
     batch, _, channels = x.shape
-    require(weight.shape[0] == channels and state.shape == (batch, weight.shape[1] - 1, channels), "shapes differ")
+    expected = (_slots(x, trail), weight.shape[1] - 1, channels)
+    require(weight.shape[0] == channels and state.shape == expected, "shapes differ")
     _per_sequence(count, batch)
     _common(x, weight, bias, state)
     return [x, state]
 
 
 @rule("gated_delta_rule")
-def _gated_delta_rule(q: T, k: T, v: T, decay: T, beta: T, state: T, count: T, *, l2norm: bool) -> list[T]:
-    batch, _, heads, size = v.shape
+def _gated_delta_rule(
+    q: T, k: T, v: T, decay: T, beta: T, state: T, count: T, *, l2norm: bool, trail: bool = False
+) -> list[T]:
+    (batch, _, heads, size), slots = v.shape, _slots(v, trail)
     require(q == k and q.shape[:2] == v.shape[:2], "shapes do not agree")
     require(decay == beta == T(DType.F32, v.shape[:3]), "expected float32 gates for each value head")
-    require(state == T(DType.F32, (batch, heads, q.shape[3], size)), "expected a float32 state for each value head")
+    require(state == T(DType.F32, (slots, heads, q.shape[3], size)), "expected a float32 state for each value head")
     _per_sequence(count, batch)
     _common(q, v)
     return [v, state]

@@ -1,4 +1,5 @@
-// Causal attention over a ring of keys and values, on the tensor cores, with a running softmax.
+// Attention over a ring of keys and values, on the tensor cores, with a running softmax. If it is not CAUSAL, every
+// token sees the first `past` keys.
 //
 // A row is one query head of one token. A block takes 16 * ROW_WARPS rows that share a KV head, so any GQA ratio fills
 // its tiles and K and V are read once for the whole group. VALUE_WARPS warps share each 16 rows: all of them compute
@@ -20,12 +21,14 @@ __device__ inline int first_visible(int position) {
   return max(WINDOW ? position - WINDOW + 1 : 0, CHUNK ? position - position % max(CHUNK, 1) : 0);
 }
 
+__device__ inline int first_hidden(int past, int row) { return CAUSAL ? past + row / RATIO + 1 : past; }
+
 // The positions [begin, end) that this block covers, and how many blocks have any.
 struct Span {
   int begin, end, blocks;
   __device__ Span(int past, int first_row, int rows) {
-    const int low = first_visible(past + first_row / RATIO), high = past + (min(first_row + ROWS, rows) - 1) / RATIO + 1;
-    const int share = round_up(ceil_div(high - low, gridDim.y), KEYS);
+    const int low = first_visible(past + first_row / RATIO), high = first_hidden(past, min(first_row + ROWS, rows) - 1);
+    const int share = round_up(ceil_div(max(high - low, 1), gridDim.y), KEYS);
     begin = low + blockIdx.y * share, end = min(begin + share, high), blocks = ceil_div(high - low, share);
   }
 };
@@ -126,8 +129,8 @@ KERNEL(const T* q, const T* keys, const T* values, const int* past, const float*
     float scores[KEYS / 8][4] = {};
     multiply_keys(scores, queries + (own_row - g) * KEY_STRIDE, stages + stage * STAGE);
     UNROLLED for (int half = 0; half < 2; ++half) {
-      const int position = start + (first_row + own_row + 8 * half) / RATIO;
-      const int low = first_visible(position), high = min(position + 1, span.end);
+      const int row = first_row + own_row + 8 * half;
+      const int low = first_visible(start + row / RATIO), high = min(first_hidden(start, row), span.end);
       float top = peak[half];
       UNROLLED for (int i = 0; i < KEYS / 4; ++i) {
         float& s = scores[i / 2][2 * half + i % 2];

@@ -15,8 +15,10 @@ MAX_HEAD_SIZE = 512
 
 
 def attention_launch(node: Node, largest: dict[str, int], target: Target) -> Launch | None:
-    """None for a head size that the kernel does not take."""
+    """None for a head size that the kernel does not take, or a number of keys that varies."""
     q, keys, values, attrs = node[0], node[1], node[2], node.attrs
+    if not isinstance(keys.shape[2], int):
+        return None
     (batch, tokens, _, _), (kv_heads, capacity, key_size), value_size = q.shape, map(keys.dim, (1, 2, 3)), values.dim(3)
     if any(size % 8 or size > MAX_HEAD_SIZE for size in (key_size, value_size)):
         return None
@@ -42,6 +44,7 @@ def attention_launch(node: Node, largest: dict[str, int], target: Target) -> Lau
         KEY_SIZE=key_size,
         VALUE_SIZE=value_size,
         CAPACITY=capacity,
+        CAUSAL=attrs.get("causal", True),
         WINDOW=attrs["window"],
         CHUNK=attrs["chunk"],
         SCALE=float(attrs["scale"]),

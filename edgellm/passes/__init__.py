@@ -20,7 +20,10 @@ from edgellm.passes.fold import fold_constants
 from edgellm.passes.group import group_layers
 from edgellm.passes.head import split_head
 from edgellm.passes.inline import inline_layers
+from edgellm.passes.narrow_caches import Factors, narrow_caches
+from edgellm.passes.narrow_products import narrow_products
 from edgellm.passes.norms import fuse_norms
+from edgellm.passes.pack import Chooser, pack_weights
 from edgellm.passes.partition import partition
 from edgellm.passes.positions import anchor_positions
 from edgellm.passes.profiles import plan_profiles, repair_ranges
@@ -41,8 +44,9 @@ class PassReport:
     seconds: float
 
 
-def portable_passes() -> list[Pass]:
+def portable_passes(packings: Chooser | None = None, cache_factors: Factors | None = None) -> list[Pass]:
     """These depend on no target. A bundle stores their result."""
+    pack: list[Pass] = [partial(pack_weights, choose=packings), simplify] if packings else []
     return [
         fold_empty,
         simplify,
@@ -53,10 +57,12 @@ def portable_passes() -> list[Pass]:
         fuse_rope,
         fuse_attention,
         fuse_head_repeat,
+        *pack,
         fuse_siblings,
         simplify,
         fold_constants,
         shrink_rings,
+        *([partial(narrow_caches, factors=cache_factors)] if cache_factors else []),
         split_head,
         group_layers,
     ]
@@ -67,11 +73,12 @@ def plain_passes() -> list[Pass]:
     return [fold_empty, simplify, fuse_activations, fuse_norms, fuse_rope, fuse_attention, simplify, repair_ranges]
 
 
-def target_passes(target: Target, kernels: str, link: str = "split") -> list[Pass]:
+def target_passes(target: Target, kernels: str, link: str = "split", drafts: int = 0) -> list[Pass]:
     """These turn stored IR into programs for one GPU. They run again at load, so a bundle outlives its engines."""
     chosen = [partial(choose_kernels, target=target)] if kernels == "auto" else []
     cut: list[Pass] = [inline_layers, partial(partition, plugins=True)] if link == "plugin" else [partition]
-    return [specialise, fold_empty, repair_ranges, *chosen, decompose, *cut, plan_profiles]
+    programs: list[Pass] = [partial(specialise, drafts=drafts), fold_empty, repair_ranges]
+    return [*programs, partial(narrow_products, target=target), *chosen, decompose, *cut, plan_profiles]
 
 
 def whole_network_passes(plugins_for: Target | None) -> list[Pass]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from edgellm.ir import DType, Module, Node, Size, Value, evaluate
 from edgellm.ir.rewrite import Rewriter, rewrite_module
+from edgellm.passes.decompose_packed import dequantize, quantize_fp8
 from edgellm.passes.decompose_recurrent import causal_conv, gated_delta_rule
 
 HIDDEN = -1e30  # the score of a masked key
@@ -86,9 +87,22 @@ def sdpa(
 
 
 def attention(
-    b: Rewriter, q: Value, k: Value, v: Value, past: Value, sinks: Value | None, *, window: int, chunk: int, **rest: Any
+    b: Rewriter,
+    q: Value,
+    k: Value,
+    v: Value,
+    past: Value,
+    sinks: Value | None,
+    *,
+    window: int,
+    chunk: int,
+    causal: bool = True,
+    **rest: Any,
 ) -> Value:
-    mask = causal_mask(b, past, tokens=q.shape[1], capacity=k.dim(2), window=window, chunk=chunk)
+    if causal:
+        mask = causal_mask(b, past, tokens=q.shape[1], capacity=k.dim(2), window=window, chunk=chunk)
+    else:
+        mask = b.op("lt", b.cast(b.iota(k.shape[2], 3, 4), DType.I32), b.reshape(past, (past.shape[0], 1, 1, 1)))
     return sdpa(b, q, k, v, mask, sinks, **rest)
 
 
@@ -106,6 +120,6 @@ def expert_linear(b: Rewriter, x: Value, weight: Value, index: Value) -> Value:
 
 _ALL: tuple[Callable[..., Any], ...] = (
     *(rms_norm, layer_norm, rope, kv_update, causal_mask, sdpa, attention),
-    *(expert_linear, causal_conv, gated_delta_rule),
+    *(expert_linear, causal_conv, gated_delta_rule, dequantize, quantize_fp8),
 )
 FORMS = {form.__name__: form for form in _ALL}

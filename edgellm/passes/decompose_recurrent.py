@@ -2,12 +2,48 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial
+
 from edgellm.ir import DType, Value, evaluate
 from edgellm.ir.rewrite import Rewriter
 
 
 def causal_conv(
-    b: Rewriter, x: Value, weight: Value, bias: Value | None, state: Value, count: Value, *, silu: bool
+    b: Rewriter,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    state: Value,
+    count: Value,
+    *,
+    silu: bool,
+    trail: bool = False,
+) -> list[Value]:
+    return _advance(b, partial(_convolve, weight=weight, bias=bias, silu=silu), [x], state, count, trail)
+
+
+def gated_delta_rule(b: Rewriter, *operands: Value, l2norm: bool, trail: bool = False) -> list[Value]:
+    return _advance(b, partial(_delta_chunk, l2norm=l2norm), operands[:5], operands[5], operands[6], trail)
+
+
+def _advance(
+    b: Rewriter, step: Callable[..., list[Value]], inputs: Sequence[Value], state: Value, count: Value, trail: bool
+) -> list[Value]:
+    if not trail:
+        output, new = step(b, *inputs, state, count)
+        return [output, b.op("store", state, new)]
+    outputs, states = [], [b.op("index_select", state, count, axis=0)]
+    one = b.reshape(b.constant(1, DType.I32), (1,))
+    for token in range(state.dim(0)):
+        output, new = step(b, *(b.slice(x, 1, token, 1) for x in inputs), states[-1], one)
+        outputs.append(output)
+        states.append(new)
+    return [b.cat(outputs, 1), b.op("store", state, b.cat(states[1:], 0))]
+
+
+def _convolve(
+    b: Rewriter, x: Value, state: Value, count: Value, *, weight: Value, bias: Value | None, silu: bool
 ) -> list[Value]:
     (batch, tokens, channels), width = x.shape, weight.dim(1)
     history = b.cat([state, x], 1)
@@ -17,10 +53,10 @@ def causal_conv(
         y = b.add(y, b.mul(b.widen(b.slice(history, 1, tap, tokens)), factor))
     last = b.add(b.reshape(count, (batch, 1, 1)), b.cast(b.iota(width - 1, 1, 3), DType.I32))
     kept = b.op("gather", history, b.expand(last, state.shape), axis=1)
-    return [b.cast(b.op("silu", y) if silu else y, x.dtype), b.op("store", state, kept)]
+    return [b.cast(b.op("silu", y) if silu else y, x.dtype), kept]
 
 
-def gated_delta_rule(
+def _delta_chunk(
     b: Rewriter, q: Value, k: Value, v: Value, decay: Value, beta: Value, state: Value, count: Value, *, l2norm: bool
 ) -> list[Value]:
     """The whole step as one chunk, by the equations of kernels/delta_chunk.cu. Tensors here are [B, H, S, size]."""
@@ -49,7 +85,7 @@ def gated_delta_rule(
     out = b.add(b.mul(kept, b.matmul(queries, state)), b.matmul(reading, deltas))
     faded = b.mul(b.transpose(keys), b.slice(fade, 2, tokens - 1, 1))
     new = b.add(b.mul(state, b.slice(kept, 2, tokens - 1, 1)), b.matmul(faded, deltas))
-    return [b.cast(b.transpose(out, 1, 2), v.dtype), b.op("store", state, new)]
+    return [b.cast(b.transpose(out, 1, 2), v.dtype), new]
 
 
 def _solve(b: Rewriter, lower: Value, right: Value, row: Value, column: Value) -> Value:

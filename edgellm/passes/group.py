@@ -14,8 +14,13 @@ from edgellm.passes.scopes import layer_of
 
 
 def group_layers(module: Module) -> int:
-    body = module.graphs["body"]
     groups: dict[str, Graph] = {}
+    for graph in module.graphs.values():
+        _group(graph, groups)
+    return len(groups)
+
+
+def _group(body: Graph, groups: dict[str, Graph]) -> None:
     nodes: list[Node] = []
     calls: list[Node] = []
     for layer, members in groupby(_preamble_first(body.nodes), key=layer_of):
@@ -32,7 +37,6 @@ def group_layers(module: Module) -> int:
         for value in call.outputs:
             value.producer = call
     body.nodes = nodes
-    return len(groups)
 
 
 def _preamble_first(nodes: list[Node]) -> list[Node]:

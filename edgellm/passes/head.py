@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from edgellm.errors import UnsupportedError
-from edgellm.ir import Module, Node
+from edgellm.ir import Graph, Module, Node
 from edgellm.ir.graph import ancestors
 from edgellm.ir.ops import ELEMENTWISE
 from edgellm.ir.rewrite import outline
 from edgellm.passes.norms import NORMS
 
+HEADS = {"body": "head", "draft": "draft_head"}
+
 
 def split_head(module: Module) -> int:
-    body = module.graphs["body"]
+    bodies = [name for name in HEADS if name in module.graphs]
+    module.graphs |= {HEADS[name]: _split(module.graphs[name]) for name in bodies}
+    return len(bodies)
+
+
+def _split(body: Graph) -> Graph:
     logits = body.outputs[0]
     products = [node for node in ancestors([logits]) if node.op == "linear"]
     if not products:
@@ -28,15 +35,15 @@ def split_head(module: Module) -> int:
         or any(v.role != "weight" for v in leaves)
     ):
         raise UnsupportedError(f"an output head that is not a function of one token's state in {products[-1].place}")
-    head = module.graphs["head"] = outline("head", body, [hidden, *leaves], [logits])
+    head = outline(HEADS[body.name], body, [hidden, *leaves], [logits])
     head.inputs[0].name = "hidden"
     body.outputs[0] = hidden
     body.prune()
     body.prune_inputs()
-    return 1
+    return head
 
 
 def _by_token(node: Node) -> bool:
-    if node.op in ("slice", "cat", "softmax"):
+    if node.op in ("slice", "cat", "softmax", "index_select"):
         return bool(node.attrs["axis"] == node.output.rank - 1)
-    return node.op in (*ELEMENTWISE, *NORMS, "linear", "constant", "reshape", "expand")
+    return node.op in (*ELEMENTWISE, *NORMS, "linear", "dequantize", "constant", "reshape", "expand")

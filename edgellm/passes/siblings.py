@@ -14,19 +14,22 @@ def fuse_siblings(module: Module) -> int:
 
 def _fuse(graph: Graph) -> int:
     uses = graph.uses()
-    families: dict[tuple[Value, str], list[Node]] = defaultdict(list)
-    for node in graph.nodes:
+    families: dict[tuple[Value, str, object], list[Node]] = defaultdict(list)
+    for node in (node for node in graph.nodes if node.op == "linear"):
+        packed = node[1].node if node[1].op == "dequantize" else None
+        stored = [*(packed.inputs if packed else [node[1]]), *node.inputs[2:]]
         # A weight with another use would be stored twice.
-        if node.op == "linear" and all(value.role == "weight" and uses[value] == 1 for value in node.inputs[1:]):
-            families[node[0], node.module.rpartition(".")[0]].append(node)
-    eldest = {family[0]: (family, parent) for (_, parent), family in families.items() if len(family) > 1}
+        if all(value.role == "weight" and uses[value] == 1 for value in stored):
+            kind = packed and (repr(packed.attrs), *(part and part.dtype for part in packed.operands))
+            families[node[0], node.module.rpartition(".")[0], kind].append(node)
+    eldest = {family[0]: (family, parent) for (_, parent, _), family in families.items() if len(family) > 1}
     parts: dict[Node, Value] = {}
 
     def rule(b: Rewriter, node: Node) -> Value | None:
         if node in eldest:
             family, parent = eldest[node]
             b.module = f"{parent}.{'+'.join(member.module.rpartition('.')[2] for member in family)}"
-            joined = b.op("linear", node[0], b.cat([member[1] for member in family], 0), _join_biases(b, family))
+            joined = b.op("linear", node[0], _join_matrices(b, family), _join_biases(b, family))
             start = 0
             for member in family:
                 parts[member] = b.slice(joined, -1, start, member[1].dim(0))
@@ -35,6 +38,14 @@ def _fuse(graph: Graph) -> int:
 
     rewrite(graph, rule)
     return len(eldest)
+
+
+def _join_matrices(b: Rewriter, family: list[Node]) -> Value:
+    """Low-bit matrices have a factor for each row, so each projection keeps its own global scale."""
+    if (first := family[0][1]).op != "dequantize":
+        return b.cat([member[1] for member in family], 0)
+    parts = [part and b.cat([member[1].node[n] for member in family], 0) for n, part in enumerate(first.node.operands)]
+    return b.op("dequantize", *parts, **first.node.attrs)
 
 
 def _join_biases(b: Rewriter, family: list[Node]) -> Value | None:

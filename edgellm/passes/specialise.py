@@ -10,14 +10,30 @@ from dataclasses import replace
 
 from edgellm.ir import Builder, Graph, Module, Node, Range, Value
 from edgellm.ir.rewrite import Rewriter, copy_nodes, rewrite
+from edgellm.passes.head import HEADS
+from edgellm.passes.rollback import leave_trails, select_kept
 
 SCORED_TOKENS = 64  # rows of logits that `logits` computes at a time
+Programs = dict[str, tuple[Graph, dict[str, int]]]  # what each is a copy of, and its fixed sizes
 
 
-def specialise(module: Module) -> int:
+def specialise(module: Module, drafts: int = 0) -> int:
+    """Any other graph, such as an encoder, is a program as it stands."""
+    others: Programs = {
+        name: (graph, {}) for name, graph in module.graphs.items() if name not in (*HEADS, *HEADS.values())
+    }
+    programs = (_generating(module, drafts) if "body" in module.graphs else {}) | others
+    module.graphs = {name: with_sizes(graph, name, sizes) for name, (graph, sizes) in programs.items()}
+    if drafts:
+        leave_trails(module.graphs["verify"], drafts + 1)
+        select_kept(module.graphs["draft_first"])
+    return len(programs)
+
+
+def _generating(module: Module, drafts: int) -> Programs:
     body, head = module.graphs["body"], module.graphs["head"]
     rows = min(SCORED_TOKENS, body.ranges["tokens"].max)
-    programs = {
+    programs: Programs = {
         "prefill": (body, {"batch": 1}),
         "decode": (body, {"batch": 1, "tokens": 1}),
         "head": (head, {"batch": 1, "tokens": 1}),
@@ -25,11 +41,21 @@ def specialise(module: Module) -> int:
     }
     if "batch" in body.ranges:
         programs |= {"decode_batch": (body, {"tokens": 1}), "head_batch": (head, {"tokens": 1})}
-    module.graphs = {name: _copy(graph, name, sizes) for name, (graph, sizes) in programs.items()}
-    return len(programs)
+    if drafts:
+        draft, run = module.graphs["draft"], {"batch": 1, "tokens": drafts + 1}
+        programs |= {
+            "verify": (body, run),
+            "head_verify": (head, run),
+            "draft_prefill": (draft, {}),
+            "draft_first": (draft, run),
+            "draft": (draft, {"tokens": 1}),
+            "draft_head": (module.graphs["draft_head"], {"tokens": 1}),
+        }
+    return programs
 
 
-def _copy(graph: Graph, name: str, sizes: Mapping[str, int]) -> Graph:
+def with_sizes(graph: Graph, name: str, sizes: Mapping[str, int]) -> Graph:
+    """A copy in which each of `sizes` is fixed."""
     inputs = [Value(value.type.substitute(sizes), value.name, value.role) for value in graph.inputs]
     values, builder = dict(zip(graph.inputs, inputs, strict=True)), Builder()
     groups: dict[Graph, Graph] = {}
@@ -37,7 +63,7 @@ def _copy(graph: Graph, name: str, sizes: Mapping[str, int]) -> Graph:
         if node.op == "call":
             group = node.attrs["graph"]
             if group not in groups:
-                groups[group] = _copy(group, f"{name}.{group.name}", sizes)
+                groups[group] = with_sizes(group, f"{name}.{group.name}", sizes)
             node = replace(node, attrs={"graph": groups[group]})
         copy_nodes(builder, [node], values, sizes)
     ranges: dict[str, Range] = {symbol: bounds for symbol, bounds in graph.ranges.items() if symbol not in sizes}

@@ -2,9 +2,14 @@
 
 B is the batch, S the new tokens, T a cache's capacity, H and G the query and key heads, D a head's size.
 `past[b]` is the position of sequence b's first new token, and `count[b]` how many of the S are not padding.
+
+With `trail`, a recurrent op keeps its state after each token of one sequence, so that any of them can be gone back
+to. The state then has S slots, and `count` names the one to start from.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -85,18 +90,32 @@ def sdpa(
 
 
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, past: Tensor, sinks: Tensor | None, *, window: int, chunk: int, **scores: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    past: Tensor,
+    sinks: Tensor | None,
+    *,
+    window: int,
+    chunk: int,
+    causal: bool = True,
+    **scores: float,
 ) -> Tensor:
-    """`sdpa` over updated caches, under `causal_mask`."""
-    mask = causal_mask(past, tokens=q.shape[1], capacity=k.shape[2], window=window, chunk=chunk)
-    written = int(past.max()) + q.shape[1]
+    """`sdpa` over updated caches, under `causal_mask`. If not `causal`, every token sees the first `past` keys."""
+    if causal:
+        mask = causal_mask(past, tokens=q.shape[1], capacity=k.shape[2], window=window, chunk=chunk)
+    else:
+        mask = torch.arange(k.shape[2]) < past[:, None, None, None]
+    written = int(past.max()) + q.shape[1] * causal
     return sdpa(q, k[:, :, :written], v[:, :, :written], mask[..., :written], sinks, **scores)
 
 
 def causal_conv(
-    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, count: Tensor, *, silu: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, count: Tensor, *, silu: bool, trail: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Convolves each channel of x[B, S, C] with weight[C, W]. state[B, W-1, C] holds the tokens before x."""
+    if trail:
+        return _trail(lambda t, *rest: causal_conv(x[:, t], weight, bias, *rest, silu=silu), state, count)
     history = torch.cat([state, x], 1)
     y = (history.float().unfold(1, weight.shape[1], 1) * weight.float()).sum(-1)
     y = y if bias is None else y + bias.float()
@@ -105,13 +124,25 @@ def causal_conv(
 
 
 def gated_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, state: Tensor, count: Tensor, *, l2norm: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    decay: Tensor,
+    beta: Tensor,
+    state: Tensor,
+    count: Tensor,
+    *,
+    l2norm: bool,
+    trail: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """For each token: M ← exp(decay) M;  M ← M + k beta (v - Mᵀk)ᵀ;  out = Mᵀq / sqrt(Dk).
 
     q, k are [B, S, G, Dk], v [B, S, H, Dv], the gates [B, S, H], and the state M [B, H, Dk, Dv].
     Padding leaves the state as it is.
     """
+    if trail:
+        inputs = (q, k, v, decay, beta)
+        return _trail(lambda t, *rest: gated_delta_rule(*(x[:, t] for x in inputs), *rest, l2norm=l2norm), state, count)
     q, k = (t.float().repeat_interleave(v.shape[2] // q.shape[2], 2) for t in (q, k))
     if l2norm:
         q, k = (t * torch.rsqrt(t.square().sum(-1, keepdim=True) + 1e-6) for t in (q, k))
@@ -124,6 +155,15 @@ def gated_delta_rule(
         state = state + k[:, t, :, :, None] * delta[:, :, None]
         outputs.append(torch.einsum("bhkv,bhk->bhv", state, q[:, t]) * q.shape[-1] ** -0.5)
     return torch.stack(outputs, 1).to(v.dtype), state
+
+
+def _trail(step: Callable[..., tuple[Tensor, Tensor]], slots: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
+    outputs, states = [], [slots[start]]
+    for token in range(len(slots)):
+        output, state = step(slice(token, token + 1), states[-1], torch.ones(1, dtype=torch.int32))
+        outputs.append(output)
+        states.append(state)
+    return torch.cat(outputs, 1), torch.cat(states[1:])
 
 
 def expert_linear(x: Tensor, weight: Tensor, index: Tensor) -> Tensor:

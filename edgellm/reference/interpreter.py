@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from edgellm.ir import Graph, Node, Value, ops
 from edgellm.ir.rewrite import fix_sizes
-from edgellm.reference import fused
+from edgellm.reference import fused, packed
 from edgellm.reference.tensors import torch_dtype
 
 
@@ -33,6 +33,7 @@ def _conv(x: Tensor, weight: Tensor, *, shape: tuple[int, ...], **how: Any) -> T
 _FUSED = (
     *(fused.rms_norm, fused.layer_norm, fused.rope, fused.kv_update, fused.causal_mask, fused.sdpa),
     *(fused.attention, fused.causal_conv, fused.gated_delta_rule, fused.expert_linear),
+    *(packed.dequantize, packed.quantize_fp8, packed.narrow_linear),
 )
 MEANINGS: dict[str, Callable[..., Any]] = {
     **{name: getattr(torch, name) for name in (*ops.ELEMENTWISE, "matmul") if hasattr(torch, name)},

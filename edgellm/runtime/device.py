@@ -48,6 +48,16 @@ class Device:
         finally:
             call("cuCtxPopCurrent")
 
+    @contextmanager
+    def closing_on_error(self) -> Iterator[None]:
+        """`current`, for a load, which must give back what it took if it fails."""
+        try:
+            with self.current():
+                yield
+        except BaseException:
+            self.close()
+            raise
+
     def close(self) -> None:
         with self.current():
             cuda.cuStreamSynchronize(self.stream)

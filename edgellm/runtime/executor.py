@@ -30,7 +30,7 @@ class Executor:
         """`inputs` gives each input's address by name, and `output` that of the first output. Returns those of all."""
         graph, layout = self.programs[name], self.layouts[name]
         homes = {value: self.arena + offset for value, offset in layout.offsets.items()}
-        homes |= {value: inputs[value.name] for value in graph.inputs} | {layout.homes[graph.outputs[0]]: output}
+        homes |= {layout.homes[graph.outputs[0]]: output} | {value: inputs[value.name] for value in graph.inputs}
 
         def addresses(values: Iterable[Value | None]) -> list[int]:
             return [homes[layout.homes[value]] if value else 0 for value in values]

@@ -26,7 +26,7 @@ class Sampler:
     def start(self, prompts: Sequence[list[int]], sampling: Sampling) -> None:
         seen = np.zeros((len(prompts), self.vocabulary), np.uint8)
         for row, prompt in zip(seen, prompts, strict=True):
-            row[prompt] = 1
+            row[list(prompt)] = 1
         settings = (sampling.temperature, sampling.top_p, sampling.repetition_penalty, sampling.top_k)
         self.device.upload(self.seen, seen)
         self.device.upload(

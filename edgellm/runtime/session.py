@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -12,19 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgellm.bundle import Bundle
-from edgellm.ir import Value, evaluate
 from edgellm.ir.sizes import round_up
-from edgellm.kernels.sampling import random_kernel
-from edgellm.memory import ALIGNMENT
-from edgellm.noise import weight_noise
 from edgellm.plan import Plan
 from edgellm.runtime.device import Device
-from edgellm.runtime.executor import Executor
-from edgellm.runtime.sampler import Sampler
+from edgellm.runtime.machine import GpuMachine
 from edgellm.sampling import NOT_FINITE, Sampling
 from edgellm.session import Observer
 
-log = logging.getLogger("edgellm")
 _FLOAT = np.dtype(np.float32)
 
 
@@ -35,40 +27,20 @@ def padded_length(tokens: int) -> int:
 
 class GpuSession:
     def __init__(self, bundle: Bundle, plan: Plan, device: Device) -> None:
-        self.plan, self.device = plan, device
-        try:
-            with device.current():
-                self._load(bundle)
-        except BaseException:
-            device.close()
-            raise
+        self.plan, self.device, self.machine = plan, device, GpuMachine(bundle, plan, device)
+        self.inputs, self.executor = self.machine.inputs, self.machine.executor
+        with device.closing_on_error():
+            self._allocate()
 
-    def _load(self, bundle: Bundle) -> None:
+    def _allocate(self) -> None:
         plan, device, batch = self.plan, self.device, self.plan.largest["batch"]
-        stored = bundle.weights(plan.weights.values())
-        for kernel in plan.kernels(bundle.manifest.random_weights):
-            device.load_kernel(kernel)
-        self.executor = Executor(device, plan.programs, plan.layouts)
-        if device.artifacts.built:
-            log.warning(
-                "Built %d engines and kernels that the bundle lacked for this GPU. They are cached in %s.",
-                device.artifacts.built,
-                device.artifacts.folders[-1],
-            )
-        self.inputs = self._allocate([*plan.weights.values(), *plan.states.values()])
-        for name, weight in plan.weights.items():
-            if name in stored:
-                device.upload(self.inputs[name], stored[name])
-            else:
-                self._fill(weight)
-        self.inputs["tokens"] = device.allocate(4 * max(plan.largest.values()))
         self.inputs |= {name: device.allocate(4 * batch) for name in ("past", "count", "length")}
         self.row_bytes = plan.programs["decode"].outputs[0].type.nbytes()
         self.scored_rows = plan.programs["head_rows"].outputs[0].dim(1)
         self.chunk_hidden = device.allocate(self.row_bytes * round_up(plan.largest["tokens"], self.scored_rows))
         self.inputs["hidden"] = device.allocate(self.row_bytes * batch)
         self.logits_address = device.allocate(4 * plan.vocabulary * max(batch, self.scored_rows))
-        self.sampler = Sampler(device, plan.vocabulary, plan.context, batch)
+        self.sampler = self.machine.sampler("head", batch)
         self.events = [device.event(), device.event()]
         self.poisoned = False  # the caches may hold NaN, which a mask does not hide from a product
 
@@ -174,19 +146,6 @@ class GpuSession:
 
     def _head(self, batch: int) -> None:
         self.executor.run("head_batch" if batch > 1 else "head", {"batch": batch}, self.inputs, self.logits_address)
-
-    def _allocate(self, values: Sequence[Value]) -> dict[str, int]:
-        sizes = [round_up(value.type.nbytes(self.plan.largest), ALIGNMENT) for value in values]
-        base = self.device.allocate(sum(sizes))
-        return {value.name: base + int(start) for value, start in zip(values, np.cumsum([0, *sizes]), strict=False)}
-
-    def _fill(self, weight: Value) -> None:
-        key, bound = weight_noise(weight)
-        address, count = ctypes.c_uint64(self.inputs[weight.name]), ctypes.c_uint64(evaluate(weight.type.numel))
-        blocks = min(8 * self.device.target.multiprocessors, count.value // 256 + 1)
-        self.device.launch(
-            random_kernel(weight.dtype), (blocks,), [address, count, ctypes.c_uint(key), ctypes.c_float(bound)]
-        )
 
 
 def _observe_real_rows(observe: Observer, tokens: int, layer: str, result: NDArray[Any]) -> None:

@@ -53,6 +53,8 @@ class EmulatedDevice:
     def current(self):
         return contextlib.nullcontext()
 
+    closing_on_error = current
+
     def close(self):
         self.blocks.clear()
 

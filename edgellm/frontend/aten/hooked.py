@@ -27,6 +27,11 @@ def _shared_past(t: Translator, past: Value) -> Value:
     return t.cast(past, DType.I64)
 
 
+@translates("edgellm::full_attention")
+def _full_attention(t: Translator, *operands: Value, scale: float) -> Value:
+    return t.op("attention", *operands, None, window=0, chunk=0, causal=False, scale=scale, softcap=0.0)
+
+
 @translates("edgellm::refuse")
 def _refuse(t: Translator, mask: Value, blocks: Value | None, *, cause: str) -> Value:
     if blocks is None or _uniform(blocks) != -1:
@@ -47,5 +52,5 @@ def _hooked(op: str, t: Translator, *operands: Value | None, **attrs: Any) -> Va
     return outputs if len(outputs) > 1 else outputs[0]
 
 
-for _op in ("kv_update", "causal_mask", "sdpa", "causal_conv", "gated_delta_rule", "expert_linear"):
+for _op in ("store", "kv_update", "causal_mask", "sdpa", "causal_conv", "gated_delta_rule", "expert_linear"):
     TRANSLATIONS[f"edgellm::{_op}"] = partial(_hooked, _op)

@@ -1,0 +1,68 @@
+"""Gives each product whose matrix is low-bit a `dequantize` for its weight. Kernels later read the operands of that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal
+
+from edgellm.ir import DType, Graph, Module, Node, TensorType, Value
+from edgellm.ir.packing import Packing
+from edgellm.ir.rewrite import Rewriter, rewrite
+from edgellm.passes.scopes import layer_of
+
+Place = Literal["layer", "router", "outside"]
+Chooser = Callable[[Value, Place], Packing | None]
+PRODUCTS = ("linear", "expert_linear")
+
+
+def part_name(weight: str, part: str) -> str:
+    return f"{weight}:{part}"
+
+
+def pack_weights(module: Module, choose: Chooser) -> int:
+    return sum(_pack(graph, choose) for graph in module.graphs.values())
+
+
+def _pack(graph: Graph, choose: Chooser) -> int:
+    routers, added = _routers(graph), dict[str, Value]()
+
+    def weight(name: str, kind: TensorType) -> Value:
+        return added.setdefault(name, Value(kind, name, "weight"))
+
+    def rule(b: Rewriter, node: Node) -> Value | None:
+        if node.op not in PRODUCTS or (matrix := node[1]).role != "weight":
+            return None
+        packing = choose(matrix, "router" if node in routers else "layer" if layer_of(node) else "outside")
+        if packing is None:
+            return None
+        x, inner, by_expert = node[0], matrix.dim(-1), node.op == "expert_linear"
+
+        def vector(name: str, dtype: DType) -> Value:
+            stored = weight(name, TensorType(dtype, (*matrix.shape[:-2], inner)))
+            return b.op("index_select", stored, node[2], axis=0) if by_expert else stored
+
+        if packing.smoothing:
+            x = b.cast(b.mul(b.widen(x), vector(packing.smoothing, DType.F32)), x.dtype)
+        if packing.order:
+            order = vector(packing.order, DType.I32)
+            op, x = ("gather", b.expand(x, order.shape)) if by_expert else ("index_select", x)
+            x = b.op(op, x, order, axis=x.rank - 1)
+        parts = packing.parts(matrix.shape[:-1], inner)
+        operands = [weight(part_name(matrix.name, part), kind) if kind else None for part, kind in parts.items()]
+        how = {name: getattr(packing, name) for name in ("format", "group", "narrow_inputs")}
+        return b.op(node.op, x, b.op("dequantize", *operands, inner=inner, dtype=x.dtype, **how), node.operands[2])
+
+    count = rewrite(graph, rule)
+    graph.inputs += added.values()
+    graph.prune_inputs()
+    return count
+
+
+def _routers(graph: Graph) -> set[Node]:
+    """The products whose scores choose experts."""
+    found, waiting = set[Node](), [node[2] for node in graph.nodes if node.op == "expert_linear"]
+    while waiting:
+        if (node := waiting.pop().producer) and node not in found:
+            found.add(node)
+            waiting += [] if node.op in PRODUCTS else node.inputs
+    return {node for node in found if node.op == "linear"}

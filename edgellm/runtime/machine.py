@@ -1,0 +1,67 @@
+"""A bundle's programs on the GPU, with its weights held once and its state allocated up front."""
+
+from __future__ import annotations
+
+import ctypes
+import logging
+from itertools import accumulate
+
+from edgellm.bundle import Bundle
+from edgellm.ir import Value, evaluate
+from edgellm.ir.sizes import round_up
+from edgellm.kernels.sampling import random_kernel
+from edgellm.memory import ALIGNMENT
+from edgellm.noise import weight_noise
+from edgellm.plan import Plan
+from edgellm.runtime.device import Device
+from edgellm.runtime.executor import Executor
+from edgellm.runtime.sampler import Sampler
+
+log = logging.getLogger("edgellm")
+
+
+class GpuMachine:
+    """`edgellm.machine.Machine` explains each method."""
+
+    def __init__(self, bundle: Bundle, plan: Plan, device: Device) -> None:
+        self.plan, self.device, self.programs = plan, device, plan.programs
+        with device.closing_on_error():
+            self._load(bundle)
+
+    def run(self, program: str, sizes: dict[str, int], output: int = 0, **inputs: int) -> None:
+        self.executor.run(program, sizes, self.inputs | inputs, output)
+
+    def sampler(self, head: str, max_batch: int) -> Sampler:
+        return Sampler(self.device, self.plan.vocabularies[head], self.plan.context, max_batch)
+
+    def close(self) -> None:
+        self.device.close()
+
+    def _load(self, bundle: Bundle) -> None:
+        plan, device = self.plan, self.device
+        stored = bundle.weights(plan.weights.values())
+        for kernel in plan.kernels(bundle.manifest.random_weights):
+            device.load_kernel(kernel)
+        self.executor = Executor(device, plan.programs, plan.layouts)
+        if device.artifacts.built:
+            log.warning(
+                "Built %d engines and kernels that the bundle lacked for this GPU. They are cached in %s.",
+                device.artifacts.built,
+                device.artifacts.folders[-1],
+            )
+        *starts, total = accumulate((round_up(size, ALIGNMENT) for size in plan.buffers.values()), initial=0)
+        base = device.allocate(total)
+        self.inputs = {name: base + start for name, start in zip(plan.buffers, starts, strict=True)}
+        for name, weight in plan.weights.items():
+            if name in stored:
+                device.upload(self.inputs[name], stored[name])
+            else:
+                self._fill(weight)
+
+    def _fill(self, weight: Value) -> None:
+        key, bound = weight_noise(weight)
+        address, count = ctypes.c_uint64(self.inputs[weight.name]), ctypes.c_uint64(evaluate(weight.type.numel))
+        blocks = min(8 * self.device.target.multiprocessors, count.value // 256 + 1)
+        self.device.launch(
+            random_kernel(weight.dtype), (blocks,), [address, count, ctypes.c_uint(key), ctypes.c_float(bound)]
+        )
