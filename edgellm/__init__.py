@@ -44,6 +44,9 @@ def compile(  # type: ignore[misc]
     trust_remote_code: bool = False,
     jetpack: str | None = None,
     fallback: bool = False,
+    quantize_head: bool = False,
+    activations: str = "auto",
+    kv_cache: str | None = None,
 ) -> Any:
     """Compile a language model, or any module that comes with `example_inputs`. docs/api.md explains each option.
 
@@ -52,14 +55,27 @@ def compile(  # type: ignore[misc]
     from edgellm.destination import find_destination
     from edgellm.options import Options, refuse_unavailable
 
-    refuse_unavailable(quantize=quantize, speculate=speculate)
     options = Options(
-        dtype, max_context, max_batch, kernels, link, random_weights, prefill_chunk, memory, trust_remote_code
+        dtype,
+        max_context,
+        max_batch,
+        kernels,
+        link,
+        random_weights,
+        prefill_chunk,
+        memory,
+        trust_remote_code,
+        quantize,
+        quantize_head,
+        activations,
+        kv_cache,
+        speculate or 0,
     )
     where = find_destination(target, jetpack, device)
     if example_inputs is not None:
         from edgellm.modules.compiled import compile_module
 
+        refuse_unavailable(quantize=quantize, speculate=speculate, kv_cache=kv_cache)
         return compile_module(model, example_inputs, dynamic_shapes, where, options, fallback)
     if dynamic_shapes is not None or fallback:
         raise EdgeLLMError("dynamic_shapes and fallback are for plain modules, and need example_inputs.")

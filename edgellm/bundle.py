@@ -20,7 +20,7 @@ from edgellm.ir import DType, Module, Value
 from edgellm.ir.serialize import from_json, to_json
 from edgellm.noise import random_weight
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, IR, WEIGHTS, TOKENIZER = "manifest.json", "ir.json", "weights.safetensors", "tokenizer"
 ENGINE, DESCRIPTION = "model.engine", "model.json"  # of a standalone export
 _AGAIN = "Copy the bundle again, or export it again."
@@ -43,6 +43,9 @@ class Manifest:
     unused_tensors: list[str] = field(default_factory=list)
     passes: list[dict[str, Any]] = field(default_factory=list)
     speculate: int = 0
+    quantize: str = ""  # the format that a float checkpoint was rounded to
+    packed: dict[str, str] = field(default_factory=dict)  # the format of each low-bit matrix
+    rounded_inputs: list[str] = field(default_factory=list)  # those whose prefill may round its input too
     task: dict[str, Any] = field(default_factory=dict)  # its "kind" and settings, where that is not plain generation
 
     @property

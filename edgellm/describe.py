@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 from edgellm.bundle import Manifest
 from edgellm.ir import Graph, Module, Node
+from edgellm.passes.pack import PRODUCTS
 from edgellm.passes.profiles import profile_of
 from edgellm.passes.scopes import layer_of
 from edgellm.plan import Plan, plain_network
 
 
 def describe(manifest: Manifest, plan: Plan) -> dict[str, Any]:
-    facts = ("source", "architecture", "target", "dtype", "context", "max_batch", "kernels", "unused_tensors")
+    facts = (
+        "source",
+        "architecture",
+        "target",
+        "dtype",
+        "context",
+        "max_batch",
+        "kernels",
+        "unused_tensors",
+        "speculate",
+    )
     return {
         **{name: getattr(manifest, name) for name in facts},
         "groups": [
@@ -27,6 +39,7 @@ def describe(manifest: Manifest, plan: Plan) -> dict[str, Any]:
         ],
         "memory": asdict(plan.memory) | {"total": plan.memory.total},
         "programs": {name: _steps(program, plan) for name, program in plan.programs.items()},
+        "products": {name: _products(program, plan.module) for name, program in plan.programs.items()},
         "networks": [_network(network) for network in plan.networks],
         "passes": manifest.passes + [asdict(report) for report in plan.passes],
     }
@@ -60,6 +73,30 @@ def _mixer(node: Node) -> str:
     if node.op == "expert_linear":
         return f"experts: {node[2].dim(1)} of {node[1].dim(0)}"
     return ""
+
+
+def _products(program: Graph, module: Module) -> list[dict[str, str]]:
+    """Each kind of product with a weight, once."""
+    stored = [node for graph in module.walk() for node in graph.nodes if node.op in PRODUCTS]
+    formats = {node.module: node[1].node.attrs["format"] for node in stored if node[1].op == "dequantize"}
+    found = {}
+    for step, node in _inside(program):
+        if node.op in (*PRODUCTS, "narrow_linear"):
+            name, wide = node.module.removeprefix(layer_of(node)).lstrip("."), node[0].dtype.value
+            weights, by = formats.get(node.module, wide), str(step.attrs.get("launch", "TensorRT"))
+            found[name, weights] = {
+                "name": name,
+                "weights": weights,
+                "runs_in": node.attrs.get("format", wide),
+                "by": by,
+            }
+    return list(found.values())
+
+
+def _inside(graph: Graph, step: Node | None = None) -> Iterator[tuple[Node, Node]]:
+    """Each op, with the kernel or engine that runs it."""
+    for node in graph.nodes:
+        yield from _inside(node.attrs["graph"], node) if "graph" in node.attrs else [(step or node, node)]
 
 
 def _steps(program: Graph, plan: Plan) -> dict[str, list[str]]:

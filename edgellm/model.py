@@ -128,7 +128,7 @@ class Model:
 
             return ReferenceSession(self.bundle, self.module)
         gpu = require_gpu(USE_CPU)
-        plan = Plan(self.module, gpu.target, self.manifest.kernels, self.manifest.context, self.manifest.link)
+        plan = Plan.of(self.module, gpu.target, self.manifest)
         plan.check_fit(gpu.memory, gpu.name)
         return GpuSession(self.bundle, plan, Device(gpu, Artifacts([self.bundle.path, cache_folder()])))
 

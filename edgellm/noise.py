@@ -18,17 +18,26 @@ def scramble(x: Any) -> NDArray[np.uint32]:
     return (bits ^ bits >> 16).astype(np.uint32, copy=False)
 
 
+def _bits(key: Any, count: int) -> NDArray[np.uint32]:
+    return scramble(scramble(np.arange(count, dtype=np.uint32)) + np.uint32(key))
+
+
 def uniform(key: Any, count: int) -> NDArray[np.float32]:
-    bits = scramble(scramble(np.arange(count, dtype=np.uint32)) + np.uint32(key)) >> 9
+    bits = _bits(key, count) >> 9
     return (bits.astype(np.float32) + np.float32(0.5)) * np.float32(2**-23)
 
 
-def weight_noise(weight: Value) -> tuple[int, float]:
-    """The key and the bound of a random weight. The bound makes a product keep the size of its input."""
-    return zlib.crc32(weight.name.encode()), (3 / weight.dim(-1)) ** 0.5
+def weight_noise(weight: Value) -> tuple[int, float, int]:
+    """The key, bound and mask of a random weight.
+
+    The bound makes a product keep the size of its input. The mask is for words of low-bit numbers: it keeps zeros
+    within four bits, and FP8 numbers below 2.
+    """
+    mask = 0x0F0F0F0F if ":zeros" in weight.name else 0xBEBEBEBE
+    return zlib.crc32(weight.name.encode()), (3 / weight.dim(-1)) ** 0.5, mask
 
 
 def random_weight(weight: Value) -> NDArray[Any]:
-    key, bound = weight_noise(weight)
-    values = (2 * uniform(key, evaluate(weight.type.numel)) - 1) * np.float32(bound)
+    (key, bound, mask), count = weight_noise(weight), evaluate(weight.type.numel)
+    values = (2 * uniform(key, count) - 1) * np.float32(bound) if weight.dtype.is_float else _bits(key, count) & mask
     return values.astype(weight.dtype.numpy).reshape(weight.type.concrete())

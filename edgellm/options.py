@@ -13,6 +13,7 @@ DEFAULT_CONTEXT = 4096
 PREFILL_CHUNK = 512
 MAX_BATCH = 256
 MAX_LAYERS = 1024
+MAX_DRAFTS = 7  # with the token before them, the rows that the product kernels take
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,11 @@ class Options:
     prefill_chunk: int = PREFILL_CHUNK
     memory: float | None = None  # GiB that the model must fit in
     trust_remote_code: bool = False
+    quantize: str | None = None
+    quantize_head: bool = False
+    activations: str = "auto"
+    kv_cache: str | None = None
+    speculate: int = 0
 
     def __post_init__(self) -> None:
         if self.dtype is not None:  # it may be a torch.dtype
@@ -33,6 +39,14 @@ class Options:
         check_choice("dtype", self.dtype, (None, *DTYPES))
         check_choice("kernels", self.kernels, ("auto", "none"))
         check_choice("link", self.link, ("auto", "split", "plugin"))
+        for name in ("quantize", "kv_cache"):  # formats are often written in capitals
+            object.__setattr__(self, name, str(value).lower() if (value := getattr(self, name)) else None)
+        check_choice("quantize", self.quantize, (None, "int4", "fp8", "nvfp4"))
+        check_choice("activations", self.activations, ("auto", "float", "rounded"))
+        check_choice("kv_cache", self.kv_cache, (None, "fp8"))
+        check_integer("speculate", self.speculate, 0, MAX_DRAFTS)
+        if self.quantize_head and not self.quantize:
+            raise EdgeLLMError("quantize_head goes with quantize. Give a format too.")
         check_integer("max_batch", self.max_batch, 1, MAX_BATCH)
         check_integer("prefill_chunk", self.prefill_chunk, 2, 4096)
         if self.max_context is not None:
@@ -44,7 +58,7 @@ class Options:
 def refuse_unavailable(**options: object) -> None:
     for name, value in options.items():
         if value is not None and not (isinstance(value, int) and value == 0):
-            raise EdgeLLMError(f"{name} is not available yet: this release compiles float models. Leave it out.")
+            raise EdgeLLMError(f"{name} is for language models, not plain modules. Leave it out.")
 
 
 def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:

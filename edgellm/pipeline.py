@@ -14,6 +14,7 @@ from edgellm.artifacts import Artifacts, private_folder
 from edgellm.destination import Destination
 from edgellm.errors import EdgeLLMError
 from edgellm.frontend.export import refusing
+from edgellm.frontend.quantized.choice import LowBits
 from edgellm.frontend.source import Source
 from edgellm.frontend.trace import refusal, trace
 from edgellm.frontend.weights import Weights
@@ -36,6 +37,7 @@ class Analysis:
     module: Module
     plan: Plan
     manifest: bundle.Manifest
+    low_bits: LowBits
 
     @property
     def available_memory(self) -> int | None:
@@ -51,10 +53,13 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
     progress("Tracing the model")
     module, options = trace(source), source.options
     link = "plugin" if options.link == "plugin" else "split"
+    low_bits = LowBits(source)
+    packings = low_bits.choose if low_bits.wanted else None
+    cache_factors = low_bits.cache_factor if options.kv_cache else None
     progress("Running the passes")
     with refusing(source.model, refusal):
-        reports = run_passes(module, portable_passes())
-        plan = Plan(module, target, options.kernels, source.context, link)
+        reports = run_passes(module, portable_passes(packings, cache_factors))
+        plan = Plan(module, target, options.kernels, source.context, link, options.speculate)
     manifest = bundle.Manifest(
         source.name,
         type(source.model).__name__,
@@ -66,8 +71,12 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
         source.generation_defaults(),
         link,
         passes=[asdict(report) for report in reports],
+        speculate=options.speculate,
+        quantize=options.quantize or "",
+        packed={name: packing.format for name, packing in low_bits.packings.items()},
+        rounded_inputs=[name for name, packing in low_bits.packings.items() if packing.narrow_inputs],
     )
-    return Analysis(source, module, plan, manifest)
+    return Analysis(source, module, plan, manifest, low_bits)
 
 
 def export(
@@ -90,10 +99,11 @@ def export(
         if source.open_weights(fetch=True):
             analysis = analyse(source, target, progress)
             analysis.check_fit()
-        plan, manifest, weights = analysis.plan, analysis.manifest, Weights(analysis.module, source)
-        manifest.unused_tensors = source.bind(
-            {name for value in plan.weights.values() for name in weights.origins(value)}
-        )
+        plan, manifest, low_bits = analysis.plan, analysis.manifest, analysis.low_bits
+        weights = Weights(analysis.module, source, low_bits.parts)
+        unused = source.bind({name for value in plan.weights.values() for name in weights.origins(value)})
+        manifest.unused_tensors = [key for key in unused if key not in low_bits.scales_used]
+        low_bits.report_wide({name for value in plan.weights.values() for name in weights.leaves(value)})
         manifest.random_weights = [name for name, value in plan.weights.items() if weights.is_random(value)]
         if (tokenizer := source.tokenizer()) is not None:
             tokenizer.save_pretrained(folder / bundle.TOKENIZER)
@@ -121,7 +131,7 @@ def export_engine(
     model: object, where: Destination, options: Options, path: Path, progress: Progress = lambda _: None
 ) -> dict[str, Any]:
     """A standalone engine, by way of a bundle unless `model` is one. Returns its description."""
-    check_standalone(where, options.link)
+    check_standalone(where, options.link, bool(options.quantize), options.speculate)
     if isinstance(model, str | os.PathLike) and ((folder := Path(model).expanduser()) / bundle.MANIFEST).exists():
         if replace(options, link="auto") != Options():
             raise EdgeLLMError(f"{model} is compiled already, so only the target and the link can be chosen.")

@@ -6,7 +6,9 @@ from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
+from edgellm.bundle import Manifest
 from edgellm.errors import EdgeLLMError
 from edgellm.ir import Graph, Module, Node, Value
 from edgellm.ir.serialize import from_json, to_json
@@ -33,6 +35,10 @@ class Memory:
 
 
 class Plan:
+    @classmethod
+    def of(cls, module: Module, target: Target, manifest: Manifest) -> Plan:
+        return cls(module, target, manifest.kernels, manifest.context, manifest.link, manifest.speculate)
+
     def __init__(
         self, module: Module, target: Target, kernels: str, context: int, link: str = "split", drafts: int = 0
     ) -> None:
@@ -64,7 +70,8 @@ class Plan:
     def kernels(self, random_weights: list[str]) -> list[Kernel]:
         """Every kernel that loading and generating will launch."""
         fills = (random_kernel(self.weights[name].dtype) for name in random_weights)
-        sampling = (k for size in self.vocabularies.values() for k in sampling_kernels(size, self.context))
+        sizes = product(self.vocabularies.values(), (0, self.drafts))
+        sampling = (kernel for size, drafts in sizes for kernel in sampling_kernels(size, self.context, drafts))
         own = (launch.kernel for launch, _ in self.launches)
         return list(dict.fromkeys([*own, *sampling, *fills]))
 

@@ -12,6 +12,14 @@ from edgellm.sampling import Sampling
 Observer = Callable[[str, NDArray[Any]], None]  # is told a layer's path, and one of its results
 
 
+class Round(list[int]):
+    """The first step that a round of speculation gives. It tells how many that gave in all, and what it took."""
+
+    def __init__(self, tokens: list[int], length: int, draft_seconds: float, verify_seconds: float) -> None:
+        super().__init__(tokens)
+        self.length, self.draft_seconds, self.verify_seconds = length, draft_seconds, verify_seconds
+
+
 class Session(Protocol):
     def decode(self, prompts: Sequence[list[int]], sampling: Sampling, steps: int) -> Iterator[list[int]]:
         """The next token of each prompt, `steps` times. It owns the model's state until another call starts."""

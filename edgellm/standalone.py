@@ -22,7 +22,13 @@ from edgellm.passes.profiles import check_network, profile_of
 from edgellm.plan import plain_network
 
 
-def check_standalone(where: Destination, link: str) -> None:
+def check_standalone(where: Destination, link: str, low_bit: bool = False, speculate: int = 0) -> None:
+    if speculate:
+        raise EdgeLLMError("Speculation needs edgellm's runtime. For a standalone engine, compile without speculate.")
+    if low_bit and link != "plugin":
+        raise EdgeLLMError(
+            'A standalone engine of plain layers would hold low-bit weights as floats. Pass link="plugin".'
+        )
     if where.engines != "built":
         raise EdgeLLMError(
             f"A standalone engine for {where.target.name} can only be built on that device. Export a bundle here, "
@@ -38,8 +44,8 @@ def write_standalone(
     stored: Bundle, where: Destination, link: str, path: Path, progress: Callable[[str], None]
 ) -> dict[str, Any]:
     """Returns the description."""
-    check_standalone(where, link)
     manifest, module = stored.manifest, stored.module()
+    check_standalone(where, link, bool(manifest.packed), manifest.speculate)
     with replacing(path) as folder:
         if manifest.signature:
             network, names, state = _plain(module, manifest.signature)

@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edgellm.driver import require_gpu
 from edgellm.errors import EdgeLLMError
 from edgellm.frontend.eager import run_eager
+from edgellm.frontend.quantized.original import Rounding, scale_fault
+from edgellm.ir import DType
 from edgellm.model import Model
 
 FLOAT32_LIMIT = 1e-4
@@ -71,15 +74,29 @@ def verify_model(model: Model, source: str | None, trust_remote_code: bool, prog
     ids = model.tokenizer.encode(TEXT) if model.tokenizer else np.random.default_rng(0).choice(model.vocabulary, TOKENS)
     tokens = [int(token) for token in ids[: min(TOKENS, manifest.context)]]
     layers = [node.module for node in model.module.graphs["body"].nodes if node.op == "call"]
+    if manifest.packed and not manifest.quantize:
+        progress("Checking the scales")
+        if fault := scale_fault(source, trust_remote_code):
+            return Verdict([], fault)
     progress("Running PyTorch")
-    exact = run_eager(source, "float32", tokens, layers, trust_remote_code)
+    weights, everything = _roundings(model)
+    exact = run_eager(source, "float32", tokens, layers, trust_remote_code, weights)
     if exact["logits"].shape[1] != model.vocabulary:
         raise EdgeLLMError(f"{source} has another vocabulary, so it is not the model that this bundle was made from.")
-    rounded = (
-        None if manifest.dtype == "float32" else run_eager(source, manifest.dtype, tokens, layers, trust_remote_code)
-    )
+    lossless = manifest.dtype == "float32" and everything == weights
+    rounded = None if lossless else run_eager(source, manifest.dtype, tokens, layers, trust_remote_code, everything)
     progress("Running the bundle")
     return Verdict(_compare(model, tokens, exact, rounded), _fault(exact, tokens if model.tokenizer else None))
+
+
+def _roundings(model: Model) -> tuple[Rounding, Rounding]:
+    """What the bundle does to the weights, and that with what it does to inputs and caches on this device."""
+    manifest = model.manifest
+    weights = Rounding(manifest.packed if manifest.quantize else {}, DType(manifest.dtype))
+    narrow = require_gpu("").target.narrow_formats if model.device == "cuda" and manifest.dtype != "float32" else ()
+    inputs = {name: manifest.packed[name] for name in manifest.rounded_inputs if manifest.packed[name] in narrow}
+    factors = model.bundle.weights(v for v in model.module.graphs["body"].inputs if v.name.endswith((":k", ":v")))
+    return weights, replace(weights, inputs=inputs, caches={name: array.item() for name, array in factors.items()})
 
 
 def relative_error(out: NDArray[Any], expected: NDArray[Any]) -> float:

@@ -1,15 +1,19 @@
+import json
 import os
 
 import pytest
 import tiny
 import torch
-from emulator.device import EmulatedDevice
+from emulator.device import TARGET, EmulatedDevice
 from emulator.modules import emulating_modules
 
 import edgellm
 from edgellm.artifacts import Artifacts, cache_folder
+from edgellm.cli import main
 from edgellm.driver import find_gpu
+from edgellm.plan import Plan
 from edgellm.runtime.device import Device
+from edgellm.runtime.session import GpuSession
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
@@ -74,3 +78,31 @@ def options(request):
         return
     with emulating_modules():
         yield {"device": "cpu", "target": "sm120"}
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main(list(map(str, arguments)))
+        printed = capsys.readouterr()
+        assert stop.value.code == status, printed
+        return printed
+
+    return call
+
+
+@pytest.fixture
+def cli_json(cli):
+    return lambda *arguments: json.loads(cli(*arguments, "--json").out)
+
+
+def session_on(where, source, **options):
+    """`source` compiled, on the "reference", the "emulated" GPU or the "gpu"."""
+    model = edgellm.compile(source, **({} if where == "gpu" else {"target": "sm120", "device": "cpu"}), **options)
+    if where == "emulated":
+        return GpuSession(model.bundle, Plan.of(model.module, TARGET, model.manifest), EmulatedDevice())
+    session = model.start().session
+    session.model = model  # which frees the session when it goes
+    return session

@@ -40,6 +40,24 @@ class Case(Builder):
     def weight(self, dtype, *shape):
         return self.input(dtype, *shape, role="weight", scale=shape[-1] ** -0.5 if len(shape) > 1 else 1.0)
 
+    def packed(self, packing, dtype, *shape):
+        """A low-bit matrix in which every code occurs, with uneven scales and a factor for each row."""
+        *rows, inner = shape
+
+        def octets(low, high):
+            return lambda rng, size: rng.choice([*low, *high], (*size, 4)).astype(np.uint8).view(np.int32)[..., 0]
+
+        codes = octets(range(127), range(128, 255)) if packing.format == "fp8" else octets(range(256), ())
+        scales = octets(range(127), ()) if packing.scale_dtype is I32 else lambda rng, size: rng.uniform(0.2, 2, size)
+        typical = {"int4": 6, "fp8": 100, "nvfp4": 300}[packing.format] * inner**0.5
+        makers = codes, scales, octets(range(16), ()), lambda rng, size: rng.uniform(0.5, 1.5, size) / typical
+        parts = [
+            kind and self.input(kind.dtype, *kind.shape, role="weight", values=make)
+            for kind, make in zip(packing.parts(tuple(rows), inner).values(), makers, strict=True)
+        ]
+        how = {name: getattr(packing, name) for name in ("format", "group", "narrow_inputs")}
+        return self.op("dequantize", *parts, inner=inner, dtype=dtype, **how)
+
     def module_of(self, *outputs):
         graph = Graph("main", list(self.makers), self.nodes, list(outputs), self.ranges)
         return from_json(to_json(Module({"main": graph})))
@@ -63,8 +81,11 @@ def steps(program):
     return [str(node.attrs.get("launch", node.op)) for node in program.nodes if node.op != "reshape"]
 
 
-def check(device, case, *outputs, at=({},), kernels="auto", expect=None):
-    """Runs the graph at each set of sizes, twice, and compares it with the reference."""
+def check(device, case, *outputs, at=({},), kernels="auto", expect=None, rounding=0):
+    """Runs the graph at each set of sizes, twice, and compares it with the reference.
+
+    `rounding` is the error due to inputs that the target passes round to a low-bit format.
+    """
     original = case.module_of(*outputs).graphs["main"]
     program = plan(case.module_of(*outputs), device.target, kernels)
     assert expect is None or steps(program) == expect
@@ -82,7 +103,7 @@ def check(device, case, *outputs, at=({},), kernels="auto", expect=None):
             if expected.dtype.kind in "ib":
                 np.testing.assert_array_equal(out, expected)
             else:
-                assert tiny.error(out, expected) <= tolerance, sizes
+                assert tiny.error(out, expected) <= tolerance + rounding, sizes
     return program
 
 

@@ -93,6 +93,24 @@ def test_attention_variants(device, how, kernels, decode):
 
 
 @BOTH
+@pytest.mark.parametrize(("dtype", "kernels"), [(F32, "auto"), (F16, "auto"), (BF16, "auto"), (F32, "none")], ids=str)
+def test_an_fp8_cache_is_written_to_the_bit_and_read(device, dtype, kernels, decode):
+    c = Case(batch=3) if decode else Case(tokens=40)
+    batch, tokens = (BATCH, 1) if decode else (1, TOKENS)
+    past, caches, wide = c.input(I32, batch, values=(150, 0, 37)), [], []
+    for unit in (2**-7, 2**-9):  # the second saturates
+        factor = c.input(F32, 1, role="weight", values=unit)
+        cache = c.input(I32, batch, 2, 200, 12, role="cache", values=lambda r, s: r.integers(0, 2**32, s) & 0xFEFEFEFE)
+        new = c.input(dtype, batch, tokens, 2, 48, values=lambda r, s: r.standard_normal(s) ** 5 + 1e-6)
+        caches.append(c.op("kv_update", cache, c.op("quantize_fp8", new, factor), past))
+        wide.append(c.op("dequantize", caches[-1], None, None, factor, format="fp8", inner=48, group=0, dtype=dtype))
+    q = c.input(dtype, batch, tokens, 6, 48)
+    out = c.op("attention", q, *wide, past, None, scale=0.2, softcap=0.0, window=0, chunk=0)
+    expect = ["rope", "attention"] if kernels == "auto" else None
+    check(device, c, out, *caches, at=at(decode), kernels=kernels, expect=expect)
+
+
+@BOTH
 def test_a_head_size_with_no_kernel_runs_in_plain_layers(device, decode):
     check(device, *attention(F16, 4, 2, 20, decode), at=at(decode), expect=["engine"])
 

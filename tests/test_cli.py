@@ -6,24 +6,9 @@ import shutil
 import subprocess
 import sys
 
-import pytest
 from safetensors.torch import load_file, save_file
 
 import edgellm
-from edgellm.cli import main
-
-
-@pytest.fixture
-def cli(capsys):
-    def call(*arguments, status=0):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main(list(map(str, arguments)))
-        printed = capsys.readouterr()
-        assert stop.value.code == status, printed
-        return printed
-
-    return call
 
 
 def test_help_imports_nothing_heavy():

@@ -16,9 +16,29 @@ def check(
     memory: flags.Memory = None,
     trust_remote_code: flags.TrustRemoteCode = False,
     as_json: flags.Json = False,
+    quantize: flags.Quantize = None,
+    speculate: flags.Speculate = 0,
+    quantize_head: flags.QuantizeHead = False,
+    activations: flags.Activations = "auto",
+    kv_cache: flags.KvCache = None,
 ) -> None:
     """Say from the config alone whether a model compiles and fits."""
-    options = Options(dtype, max_context, max_batch, kernels, "auto", False, prefill_chunk, memory, trust_remote_code)
+    options = Options(
+        dtype,
+        max_context,
+        max_batch,
+        kernels,
+        "auto",
+        False,
+        prefill_chunk,
+        memory,
+        trust_remote_code,
+        quantize,
+        quantize_head,
+        activations,
+        kv_cache,
+        speculate,
+    )
     with progress() as tell:
         from edgellm.describe import describe
         from edgellm.destination import find_destination

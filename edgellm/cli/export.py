@@ -7,7 +7,7 @@ from typer import Option
 
 from edgellm.cli import flags
 from edgellm.cli.output import emit, progress, summary
-from edgellm.options import PREFILL_CHUNK, Options, refuse_unavailable
+from edgellm.options import PREFILL_CHUNK, Options
 
 
 def export(
@@ -19,8 +19,8 @@ def export(
     max_batch: flags.MaxBatch = 1,
     kernels: flags.Kernels = "auto",
     link: flags.Link = "auto",
-    quantize: Annotated[str | None, Option(hidden=True)] = None,
-    speculate: Annotated[int, Option(hidden=True)] = 0,
+    quantize: flags.Quantize = None,
+    speculate: flags.Speculate = 0,
     random_weights: flags.RandomWeights = False,
     prefill_chunk: flags.PrefillChunk = PREFILL_CHUNK,
     memory: flags.Memory = None,
@@ -28,11 +28,26 @@ def export(
     jetpack: flags.JetPack = None,
     standalone: Annotated[bool, Option("--standalone", help="Write one engine with its weights inside.")] = False,
     as_json: flags.Json = False,
+    quantize_head: flags.QuantizeHead = False,
+    activations: flags.Activations = "auto",
+    kv_cache: flags.KvCache = None,
 ) -> None:
     """Compile a model, and write it as a bundle."""
-    refuse_unavailable(quantize=quantize, speculate=speculate)
     options = Options(
-        dtype, max_context, max_batch, kernels, link, random_weights, prefill_chunk, memory, trust_remote_code
+        dtype,
+        max_context,
+        max_batch,
+        kernels,
+        link,
+        random_weights,
+        prefill_chunk,
+        memory,
+        trust_remote_code,
+        quantize,
+        quantize_head,
+        activations,
+        kv_cache,
+        speculate,
     )
     with progress() as tell:
         from edgellm import pipeline
@@ -52,7 +67,5 @@ def export(
     manifest = result.manifest
     report = {"bundle": str(output), "engines": manifest.engines, **describe(manifest, result.plan)}
     unused = manifest.unused_tensors
-    notes = (
-        [f"Left out {len(unused)} tensors that generating text does not use, such as {unused[0]}."] if unused else []
-    )
+    notes = [f"Left out {len(unused)} tensors that the bundle does not use, such as {unused[0]}."] if unused else []
     emit(report, as_json, [*summary(report), *notes, f"Wrote {output}. {manifest.engine_note}"])

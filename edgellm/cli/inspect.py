@@ -33,7 +33,7 @@ def inspect(
             report, as_json, [f"{manifest.architecture} for {manifest.target}", *_details(report), manifest.engine_note]
         )
         return
-    plan = Plan(module, parse_target(manifest.target), manifest.kernels, manifest.context, manifest.link)
+    plan = Plan.of(module, parse_target(manifest.target), manifest)
     report = {"engines": manifest.engines, **describe(manifest, plan)}
     emit(report, as_json, [*summary(report), *_details(report), manifest.engine_note])
 
@@ -42,6 +42,10 @@ def _details(report: dict[str, Any]) -> Iterator[str]:
     yield "What runs where (an engine is TensorRT's; the rest are kernels):"
     for program, parts in report["programs"].items():
         yield from (f"  {program}, {part}: {runs(steps)}" for part, steps in parts.items())
+    if products := report.get("products"):
+        yield "Products, as the type that the weights are held in > the type that they are multiplied in:"
+        for program, found in products.items():
+            yield f"  {program}: " + ", ".join(f"{p['name']} {p['weights']} > {p['runs_in']}" for p in found)
     yield "Engines, and their inputs whose shape varies:"
     for network in report["networks"]:
         yield f"  {network['name']}: {', '.join(network['ops'])}"

@@ -34,9 +34,24 @@ def run(
     max_context: flags.MaxContext = None,
     kernels: flags.Kernels = "auto",
     trust_remote_code: flags.TrustRemoteCode = False,
+    quantize: flags.Quantize = None,
+    speculate: flags.Speculate = 0,
+    quantize_head: flags.QuantizeHead = False,
+    activations: flags.Activations = "auto",
+    kv_cache: flags.KvCache = None,
 ) -> None:
     """Answer a prompt, or hold a chat."""
-    options = Options(dtype, max_context, kernels=kernels, trust_remote_code=trust_remote_code)
+    options = Options(
+        dtype,
+        max_context,
+        kernels=kernels,
+        trust_remote_code=trust_remote_code,
+        quantize=quantize,
+        quantize_head=quantize_head,
+        activations=activations,
+        kv_cache=kv_cache,
+        speculate=speculate,
+    )
     loaded = open_model(model, target, options, device)
     settings = {
         **{"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p},
@@ -77,7 +92,8 @@ def _answer(model: Model, prompt: Any, settings: dict[str, Any]) -> str:
         print(f"Stopped at the end of the context, {model.manifest.context:,} tokens.", file=sys.stderr)
     if piece is not None and sys.stderr.isatty():
         stats = piece.generation.stats
-        print(f"[{stats.new_tokens} tokens, {stats.tokens_per_second:.0f} a second]", file=sys.stderr)
+        rounds = f", {stats.acceptance_length:.2f} a round" if stats.rounds else ""
+        print(f"[{stats.new_tokens} tokens, {stats.tokens_per_second:.0f} a second{rounds}]", file=sys.stderr)
     return "" if piece is None else piece.generation.text
 
 

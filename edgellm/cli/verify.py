@@ -24,7 +24,7 @@ def verify(
         tell("Loading")
         verdict = verify_model(load_language_model(folder, device), model, trust_remote_code, tell)
     report = asdict(verdict) | {"passed": verdict.passed, "first_difference": verdict.first_difference}
-    width = max(len(each.name) for each in verdict.comparisons)
+    width = max((len(each.name) for each in verdict.comparisons), default=0)
     rows = [
         f"{each.name:{width}}  error {each.error:.1e}  limit {each.limit:.1e}{'' if each.passed else '  differs'}"
         for each in verdict.comparisons

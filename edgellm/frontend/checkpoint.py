@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,11 +19,15 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from edgellm.errors import CheckpointError, UnsupportedError, first_line
+from edgellm.frontend.quantized.layers import FLOATS, Header, Layer, find_layers
+from edgellm.frontend.quantized.scheme import Scheme, refuse
 from edgellm.options import MAX_LAYERS
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+CALIBRATION = r"\.(input|input_global|output|[qkv]|kv|prob)_(scale|zero_point)$|\.(qzeros|g_idx)$"
 WEIGHT_FILES = ["model*.safetensors", INDEX]
+Entries = Sequence[tuple[str, str]]  # stored keys, each with its converter's pattern
 
 
 def locate(model: str, patterns: list[str]) -> Path:
@@ -66,8 +70,6 @@ def read_config(folder: Path, view: str, trust_remote_code: bool) -> Any:
         layers = (raw.get("text_config") or raw).get("num_hidden_layers")
         if isinstance(layers, int) and layers > MAX_LAYERS:
             raise UnsupportedError(f"{path} has {layers:,} layers; the limit is {MAX_LAYERS:,}.")
-        if "quantization_config" in raw or (folder / "hf_quant_config.json").exists():
-            raise UnsupportedError(f"{folder} is a quantized checkpoint, which is not read yet. Use the float one.")
         return AutoConfig.from_pretrained(view, trust_remote_code=trust_remote_code)
     except UnsupportedError:
         raise
@@ -78,52 +80,84 @@ def read_config(folder: Path, view: str, trust_remote_code: bool) -> Any:
 class Checkpoint:
     """Safetensors files, seen through transformers' conversion mapping. Opening one reads only headers."""
 
-    def __init__(self, folder: Path, model: Any) -> None:
+    def __init__(self, folder: Path, model: Any, scheme: Scheme | None = None) -> None:
         self.folder, self.model = folder, model
         self.files: dict[str, Path] = {}
-        self.stored: dict[str, torch.Tensor] = {}  # on the meta device
+        self.headers: dict[str, Header] = {}
         for path in _weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (not iterable)
-                        self.files[key] = path
-                        self.stored[key] = torch.empty(file.get_slice(key).get_shape(), device="meta")
+                        tensor, self.files[key] = file.get_slice(key), path
+                        self.headers[key] = Header(tensor.get_dtype(), tuple(tensor.get_shape()))
             except (OSError, SafetensorError) as error:
                 raise CheckpointError(
                     f"Cannot read {path}: {first_line(error)}. It may be missing, cut off or a Git LFS pointer; "
                     "download it again."
                 ) from error
+        # A low-bit matrix is seen as the one float tensor that it means.
+        self.layers = find_layers(self.headers, self.read, scheme or Scheme())
+        self.stored = {key: each.shape for key, each in (self.headers | self.layers).items()}
         self.keys: dict[str, list[tuple[str, str]]] = {}  # first name made -> (stored key, converter's pattern)
         self.converters: dict[str, Any] = {}
         self._map_keys()
         self.origins: dict[str, str] = {}  # name -> first name made with it
         self.shapes: dict[str, tuple[int, ...]] = {}
         for first in self.keys:
-            for name, tensor in self._convert(first, self.keys[first], meta=True).items():
+            for name, tensor in self._convert(first, self.keys[first], self._hollow).items():
                 self.origins[name], self.shapes[name] = first, tuple(tensor.shape)
 
     def tensor(self, name: str) -> torch.Tensor:
         """Mapped from its file, not copied, unless the model's layout differs from the stored one."""
         first = self.origins[name]
-        return self._convert(first, self.keys[first], meta=False)[name]
+        return self._convert(first, self.keys[first], self._dense)[name]
 
-    def pieces(self, name: str) -> Iterator[torch.Tensor]:
-        """The tensor along its first axis. Experts that are stored one by one are converted one by one."""
-        first, shape = self.origins[name], self.shapes[name]
-        patterns = dict.fromkeys(pattern for _, pattern in self.keys[first])
-        lists = [[entry for entry in self.keys[first] if entry[1] == p] for p in patterns]
-        stacked = len(shape) == 3 and all(len(entries) == shape[0] for entries in lists)
-        for entries in zip(*lists, strict=True) if stacked else [self.keys[first]]:
-            yield self._convert(first, entries, meta=False)[name]
+    def pieces(self, name: str, part: str = "") -> Iterator[torch.Tensor]:
+        """The tensor along its first axis, or one part of it if it has `low_bit_layers`."""
+        read = (lambda key: self.layers[key].part(part)) if part else self._dense
+        for entries in self._piecewise(name):
+            yield self._convert(self.origins[name], entries, read)[name]
+
+    def is_low_bit(self, name: str) -> bool:
+        return any(key in self.layers for key, _ in self._entries(name))
+
+    def low_bit_layers(self, name: str) -> list[list[Layer]]:
+        """Those of each of the tensor's pieces, if it is made only of their whole rows."""
+        entries = self._entries(name)
+        if not entries or any(key not in self.layers for key, _ in entries):
+            return []
+        try:
+            column = self._convert(self.origins[name], entries, lambda key: self._hollow(key)[:, :1])[name]
+        except CheckpointError:
+            return []
+        whole = column.shape == (*self.shapes[name][:-1], 1)
+        return [[self.layers[key] for key, _ in each] for each in self._piecewise(name)] if whole else []
+
+    def require_floats(self, name: str) -> None:
+        """Codes must never be taken for the weights themselves."""
+        for key, _ in self._entries(name):
+            if key not in self.layers and (header := self.headers[key]).dtype not in FLOATS:
+                refuse(f"{header.dtype} {list(header.shape)} in {key}")
+
+    def stored_path(self, module: str) -> str:
+        """What the checkpoint calls a module whose children have weights."""
+        for name in (name for name in self.origins if name.startswith(f"{module}.")):
+            if (key := self._entries(name)[0][0]).endswith(end := name.removeprefix(module)):
+                return key.removesuffix(end)
+        return ""
 
     def unused(self, names: Iterable[str]) -> list[str]:
         """The stored tensors that none of `names` is made from."""
-        used = {key for name in names if name in self.origins for key, _ in self.keys[self.origins[name]]}
-        return sorted(self.files.keys() - used)
+        used = {key for name in names for key, _ in self._entries(name)}
+        return sorted(
+            self.files.keys() - used - {key for name in used & self.layers.keys() for key in self.layers[name].keys}
+        )
 
     def strays(self) -> list[str]:
         """The stored tensors that the model has no place for, and that transformers does not expect either."""
-        expected = "|".join([*(self.model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq"])
+        expected = "|".join(
+            [*(self.model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq", CALIBRATION]
+        )
         return [key for key in self.unused(self.origins) if not re.search(expected, key)]
 
     def _map_keys(self) -> None:
@@ -132,15 +166,14 @@ class Checkpoint:
         converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
         self.converters = {pattern: entry for entry in converters for pattern in entry.source_patterns}
         wanted = self.model.state_dict()
-        for key in sorted(self.files, key=dot_natural_key):
+        for key in sorted(self.stored, key=dot_natural_key):
             name, pattern = rename_source_key(key, renamings, converters, self.model.base_model_prefix, wanted)
             if name not in wanted and key in wanted:
                 name, pattern = key, None
             if name in wanted:
                 self.keys.setdefault(name, []).append((key, pattern or ""))
 
-    def _convert(self, first: str, entries: Sequence[tuple[str, str]], meta: bool) -> dict[str, torch.Tensor]:
-        read = self.stored.__getitem__ if meta else self._read
+    def _convert(self, first: str, entries: Entries, read: Callable[[str], Any]) -> dict[str, torch.Tensor]:
         key, pattern = entries[0]
         if not pattern:
             return {first: read(key)}
@@ -155,7 +188,23 @@ class Checkpoint:
             ) from error
         return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 
-    def _read(self, key: str) -> torch.Tensor:
+    def _hollow(self, key: str) -> torch.Tensor:
+        return torch.empty(self.stored[key], device="meta")
+
+    def _dense(self, key: str) -> torch.Tensor:
+        return self.layers[key].dense() if key in self.layers else self.read(key)
+
+    def _entries(self, name: str) -> Entries:
+        return self.keys[self.origins[name]] if name in self.origins else []
+
+    def _piecewise(self, name: str) -> list[Entries]:
+        """Experts that are stored one by one are converted one by one."""
+        entries, shape = self._entries(name), self.shapes[name]
+        lists = [[entry for entry in entries if entry[1] == p] for p in dict.fromkeys(p for _, p in entries)]
+        stacked = len(shape) == 3 and all(len(each) == shape[0] for each in lists)
+        return list(zip(*lists, strict=True)) if stacked else [entries]
+
+    def read(self, key: str) -> torch.Tensor:
         with safe_open(self.files[key], "pt") as file:
             tensor: torch.Tensor = file.get_tensor(key)
         return tensor

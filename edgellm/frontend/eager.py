@@ -11,19 +11,33 @@ from transformers import AutoModelForCausalLM
 
 from edgellm.errors import CheckpointError, first_line
 from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, locate, tidied
+from edgellm.frontend.quantized.original import Rounding, dequantized_model
+from edgellm.frontend.quantized.scheme import read_scheme
 
 
 def run_eager(
-    source: str, dtype: str, tokens: list[int], layers: Sequence[str], trust_remote_code: bool
+    source: str,
+    dtype: str,
+    tokens: list[int],
+    layers: Sequence[str],
+    trust_remote_code: bool,
+    rounding: Rounding | None = None,
 ) -> dict[str, NDArray[Any]]:
     """The output of each of `layers`, and the "logits", with one row for each token."""
     results: dict[str, NDArray[Any]] = {}
     try:
-        with tidied(locate(source, SMALL_FILES + WEIGHT_FILES)) as folder:
-            model = AutoModelForCausalLM.from_pretrained(
-                folder, dtype=getattr(torch, dtype), attn_implementation="eager", trust_remote_code=trust_remote_code
-            )
+        if read_scheme(path := locate(source, SMALL_FILES + WEIGHT_FILES)).method:
+            model = dequantized_model(source, dtype, trust_remote_code)
+        else:
+            with tidied(path) as folder:
+                model = AutoModelForCausalLM.from_pretrained(
+                    folder,
+                    dtype=getattr(torch, dtype),
+                    attn_implementation="eager",
+                    trust_remote_code=trust_remote_code,
+                )
         modules = {model.get_submodule(layer): layer for layer in layers}
+        cache = rounding.apply(model) if rounding else None
     except Exception as error:
         raise CheckpointError(
             f"Cannot load the original model from {source!r} ({first_line(error)}). Say where it is with --model."
@@ -36,5 +50,6 @@ def run_eager(
         module.register_forward_hook(keep)
     ids = torch.tensor([tokens])
     with torch.no_grad():
-        results["logits"] = model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0].float().numpy()
+        output = model(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, use_cache=cache is not None)
+    results["logits"] = output.logits[0].float().numpy()
     return results

@@ -16,6 +16,8 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
 from edgellm.errors import CheckpointError, EdgeLLMError, first_line
 from edgellm.frontend import skeleton
 from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, Checkpoint, locate, read_config, tidied
+from edgellm.frontend.draft import attach_head, no_head
+from edgellm.frontend.quantized.scheme import Scheme, read_scheme
 from edgellm.options import DEFAULT_CONTEXT, DTYPES, Options
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
@@ -27,7 +29,12 @@ class Source:
         self.loaded: Any = model if isinstance(model, PreTrainedModel) else None
         self.checkpoint: Checkpoint | None = None
         self.folder: Path | None = None
+        self.scheme = Scheme()
         if self.loaded is not None:
+            if getattr(self.loaded, "hf_quantizer", None) or getattr(self.loaded, "is_quantized", False):
+                raise EdgeLLMError("A model that was loaded quantized cannot be traced. Give its folder or hub id.")
+            if options.speculate:
+                raise no_head("transformers drops it on loading, so give the folder or the hub id")
             self.name = str(self.loaded.name_or_path)
             self.dtype = self._choose_dtype(self.loaded.dtype)
             self.model = skeleton.from_model(self.loaded, getattr(torch, self.dtype))
@@ -36,14 +43,16 @@ class Source:
             self.folder = locate(os.fspath(model), SMALL_FILES)
             self.name = str(self.folder) if Path(model).expanduser().is_dir() else str(model)
             config = read_config(self.folder, self._view.name, options.trust_remote_code)
+            self.scheme = read_scheme(self.folder)
             self.dtype = self._choose_dtype(config.dtype or config.get_text_config().dtype or torch.float32)
-            self.model = skeleton.from_config(config, getattr(torch, self.dtype), options.trust_remote_code)
+            self.model = self._skeleton(config)
         else:
             raise EdgeLLMError(
                 f"Cannot compile a {type(model).__name__} as a language model. Give a hub id, a checkpoint folder or a "
                 "transformers model; any other module needs example_inputs."
             )
         self.config = self.model.config.get_text_config(decoder=True)
+        self._refuse_rounding_twice(bool(self.scheme.usual or self.scheme.by_layer))
         self.context = self._choose_context()
         self.constants: dict[str, torch.Tensor] = {}  # made by the model's code; the trace finds them
         self._stored_as: dict[str, str] = {}
@@ -56,7 +65,7 @@ class Source:
     def open_weights(self, *, fetch: bool) -> bool:
         """Read the checkpoint's headers. Without `fetch`, weights that are still on the hub are left there.
 
-        Returns whether they changed the skeleton, which then needs a new trace.
+        Returns whether they told something that the config could not, which needs a new trace.
         """
         if self.loaded is not None or self.options.random_weights or self.checkpoint or self.folder is None:
             return False
@@ -64,15 +73,18 @@ class Source:
             locate(self.name, WEIGHT_FILES)
         elif str(self.folder) != self.name:
             return False
-        checkpoint = self.checkpoint = Checkpoint(self.folder, self.model)
+        checkpoint = self.checkpoint = Checkpoint(self.folder, self.model, self.scheme)
+        self._refuse_rounding_twice(bool(checkpoint.layers))
         # As in `from_pretrained`, tensors that are stored twice and differ are not tied, whatever the config says.
         pairs = [pair for pair in self.model.all_tied_weights_keys.items() if checkpoint.shapes.keys() >= set(pair)]
         untied = [name for name, other in pairs if not torch.equal(checkpoint.tensor(name), checkpoint.tensor(other))]
         if untied:
-            self.model = skeleton.from_config(self.model.config, self.model.dtype, self.options.trust_remote_code)
+            self.model = self._skeleton(self.model.config)
         for name in untied:
             skeleton.assign(self.model, name, torch.nn.Parameter(skeleton.hollow(self.model.get_parameter(name))))
-        return bool(untied)
+        return bool(
+            untied or checkpoint.layers or self.scheme.method or self.options.kv_cache or self.options.speculate
+        )
 
     def bind(self, names: Collection[str]) -> list[str]:
         """Find each of `names` in the checkpoint, at the right shape. Returns the stored tensors left unused."""
@@ -89,6 +101,8 @@ class Source:
                     f"{stored} in {self.folder} has shape {list(shape)}, but config.json implies "
                     f"{list(tensors[name].shape)}. Use the config that came with these weights."
                 )
+            if tensors[name].is_floating_point():
+                self.checkpoint.require_floats(stored)
             self._stored_as[name] = stored
         if strays := self.checkpoint.strays():
             message = "%s holds %d tensors that its config has no place for, such as %s. They are left out."
@@ -153,6 +167,16 @@ class Source:
             "repetition_penalty": setting("repetition_penalty", 1.0),
             "stop_tokens": [] if ends is None else [ends] if isinstance(ends, int) else list(ends),
         }
+
+    def _skeleton(self, config: Any) -> Any:
+        model = skeleton.from_config(config, getattr(torch, self.dtype), self.options.trust_remote_code)
+        if self.options.speculate:
+            attach_head(model)
+        return model
+
+    def _refuse_rounding_twice(self, quantized: bool) -> None:
+        if quantized and self.options.quantize:
+            raise EdgeLLMError(f"{self.name} is quantized already. Leave quantize out, or give the float checkpoint.")
 
     def _choose_dtype(self, own: object) -> str:
         name = self.options.dtype or str(own).removeprefix("torch.")

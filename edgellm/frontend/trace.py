@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
-from edgellm.errors import UnsupportedError
+from edgellm.errors import EdgeLLMError, UnsupportedError
 from edgellm.frontend.cache import TracingCache
+from edgellm.frontend.draft import MARK, DraftStep, no_head
 from edgellm.frontend.export import decomposed, export, refusing, tracing
 from edgellm.frontend.guards import Assumptions
 from edgellm.frontend.hooks import Hooks
@@ -48,7 +49,7 @@ class Step(nn.Module):
 
 
 def trace(source: Source) -> Module:
-    """A module with one graph, "body"."""
+    """A module with the graph "body" and, to speculate, "draft"."""
     chunk, batch = min(source.options.prefill_chunk, source.context), source.options.max_batch
     ranges = {"tokens": Range(1, chunk, chunk)} | ({"batch": Range(1, batch, batch)} if batch > 1 else {})
     dims = {name: torch.export.Dim(name, min=1, max=bounds.max) for name, bounds in ranges.items()}
@@ -57,13 +58,38 @@ def trace(source: Source) -> Module:
     example = torch.zeros(min(batch, 2), min(chunk, 3), dtype=torch.int32)
     lengths = [torch.ones(len(example), dtype=torch.int32) for _ in range(3)]
     with tracing(source.model, refusal):
-        step = Step(source.model, source.context)
+        step = Step(source.model, source.context + source.options.speculate)
         with step.hooks.installed():
             program = export(step, (example, *lengths), {}, [by_sequence | {1: dims["tokens"]}, *[by_sequence] * 3])
         program = decomposed(program)
     with refusing(source.model, refusal):
         graph = to_graph("body", program, {"tokens": ("batch", "tokens")}, ranges, source.constants, root="model.")
-    return Module({"body": graph})
+    return Module({"body": graph} | ({"draft": _draft(source, step, chunk)} if source.options.speculate else {}))
+
+
+def _draft(source: Source, base: Step, chunk: int) -> Graph:
+    if source.checkpoint and MARK not in source.checkpoint.shapes:
+        raise no_head(f"{source.name} lacks {MARK}, so leave speculate out")
+    if not source.checkpoint and not getattr(source.config, "mtp_num_hidden_layers", 0):
+        raise no_head("this config has no mtp_num_hidden_layers, so leave speculate out")
+    if chunk <= source.options.speculate:
+        raise EdgeLLMError("max_context and prefill_chunk must be larger than speculate.")
+    tokens, one = torch.zeros(1, 2, dtype=torch.int32), torch.ones(1, dtype=torch.int32)
+    hidden, varying = (
+        torch.zeros(1, 2, source.config.hidden_size, dtype=source.model.dtype),
+        {1: torch.export.Dim("tokens", min=1, max=chunk)},
+    )
+    with tracing(source.model, refusal):
+        with base.hooks.installed():
+            step = DraftStep(source.model, base.capacity, base.hooks)
+            program = export(step, (tokens, one, hidden, one.clone()), {}, [varying, {}, varying, {}])
+        program = decomposed(program)
+    with refusing(source.model, refusal):
+        ranges = {"tokens": Range(1, chunk, chunk)}
+        graph = to_graph("draft", program, {"tokens": ("batch", "tokens")}, ranges, source.constants, root="model.")
+    for state in (value for value in graph.inputs if value.is_state):
+        state.name = f"draft{state.name}"
+    return graph
 
 
 def to_graph(

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
+from edgellm.frontend.quantized.choice import Part
 from edgellm.frontend.source import Source
 from edgellm.ir import Module, Value
 from edgellm.ir.graph import ancestors
@@ -18,18 +19,26 @@ BLOCK_ELEMENTS = 1 << 24
 
 
 class Weights:
-    def __init__(self, module: Module, source: Source) -> None:
-        self.recipes, self.source = module.recipes, source
+    def __init__(self, module: Module, source: Source, parts: Mapping[str, Part] | None = None) -> None:
+        """`parts` are those of low-bit matrices and caches."""
+        self.recipes, self.source, self.parts = module.recipes, source, parts or {}
 
     def origins(self, weight: Value) -> set[str]:
         """The names of the source tensors that `weight` is made from."""
+        leaves = self.leaves(weight)
+        matrices = [self.parts[name].matrix for name in leaves & self.parts.keys()]
+        return leaves - self.parts.keys() | {name for matrix in matrices if matrix for name in self.leaves(matrix)}
+
+    def leaves(self, weight: Value) -> set[str]:
+        """The source tensors and the parts that its recipe starts from."""
         if (recipe := self.recipes.get(weight.name)) is None:
             return {weight.name}
         leaves = [value for node in ancestors([recipe]) for value in node.inputs if value.producer is None]
-        return {name for leaf in leaves for name in self.origins(leaf)}
+        return {name for leaf in leaves for name in self.leaves(leaf)}
 
     def is_random(self, weight: Value) -> bool:
-        return any(map(self.source.is_random, self.origins(weight)))
+        leaves = self.leaves(weight)
+        return any(not self.parts[n].pieces if n in self.parts else self.source.is_random(n) for n in leaves)
 
     def blocks(self, value: Value) -> Iterator[NDArray[Any]]:
         """The elements of `value` in order. A join of rows or a cast is never held whole."""
@@ -40,14 +49,18 @@ class Weights:
         elif value.op in ("cast", "reshape"):
             yield from (block.astype(value.dtype.numpy, copy=False) for block in self.blocks(value.node[0]))
         else:
-            for piece in map(torch.atleast_1d, self._pieces(value)):
-                for rows in piece.split(max(1, BLOCK_ELEMENTS * len(piece) // max(1, piece.numel()))):
-                    yield to_numpy(rows.to(torch_dtype(value.dtype)))
+            yield from (to_numpy(rows.to(torch_dtype(value.dtype))) for rows in self._rows(value))
+
+    def _rows(self, value: Value) -> Iterator[torch.Tensor]:
+        for piece in map(torch.atleast_1d, self._pieces(value)):
+            yield from piece.cpu().split(max(1, BLOCK_ELEMENTS * len(piece) // max(1, piece.numel())))
 
     def _pieces(self, value: Value) -> Iterable[torch.Tensor]:
         value = self._resolve(value)
         if value.op == "permute" and (order := value.node.attrs["order"])[0] == 0:
             return (piece.permute(order) for piece in self._pieces(value.node[0]))
+        if (part := self.parts.get(value.name)) and part.pieces:
+            return (piece for piece in part.pieces(self._rows) if piece is not None)
         return [self._compute(value)] if value.producer else self.source.pieces(value.name)
 
     def _resolve(self, value: Value) -> Value:

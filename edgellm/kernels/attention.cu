@@ -6,11 +6,16 @@
 // the scores, and each keeps a part of the output, which is what lets a head of 512 fit in registers.
 //
 // Prefill has many rows and spends its warps on them. Decode has few, so it spends them on values and also cuts the
-// keys over gridDim.y blocks, of which the last to finish joins the partial results.
-#include "common.cuh"
+// keys over gridDim.y blocks, of which the last to finish joins the partial results. Each token of a short fixed
+// run gets blocks of its own, and so the very result that it would get alone.
+//
+// An FP8 cache is copied as it is and widened in shared memory. Its two factors scale the scores and the result.
+#include "narrow.cuh"
 
 using T = Element<DTYPE>;
+using Entry = Choose<FP8, unsigned char, T>::type;
 constexpr int VEC = Vector<T>::SIZE, RATIO = HEADS / KV_HEADS, ROWS = 16 * ROW_WARPS;
+constexpr int TOKEN_TILES = ceil_div(RATIO, ROWS);
 constexpr int KEY_WIDTH = round_up(KEY_SIZE, 2 * VEC), VALUE_WIDTH = round_up(VALUE_SIZE, 16 * VALUE_WARPS);
 constexpr int KEY_STRIDE = KEY_WIDTH + VEC, VALUE_STRIDE = VALUE_WIDTH + VEC;  // padded against bank conflicts
 constexpr int OWN_VALUES = VALUE_WIDTH / VALUE_WARPS, STAGE = KEYS * (KEY_STRIDE + VALUE_STRIDE);
@@ -34,12 +39,23 @@ struct Span {
 };
 
 // Rows for which `source` gives null, and columns past SIZE, become zero.
-template <int COUNT, int SIZE, int WIDTH, typename F> __device__ inline void load_tile(T* tile, const T* any, F source) {
-  for (int i = threadIdx.x; i < COUNT * WIDTH / VEC; i += THREADS) {
-    const int row = i / (WIDTH / VEC), column = i % (WIDTH / VEC) * VEC;
-    const T* from = source(row);
+template <int COUNT, int SIZE, int WIDTH, typename E, typename F>
+__device__ inline void load_tile(T* tile, const E* any, F source) {
+  constexpr int EACH = Vector<E>::SIZE;
+  for (int i = threadIdx.x; i < COUNT * WIDTH / EACH; i += THREADS) {
+    const int row = i / (WIDTH / EACH), column = i % (WIDTH / EACH) * EACH;
+    const E* from = source(row);
     const bool valid = from && column < SIZE;
     copy_async(tile + row * (WIDTH + VEC) + column, valid ? from + column : any, valid);
+  }
+}
+
+// Each thread widens the codes that it copied, which lie at the start of their own place.
+template <int WIDTH> __device__ inline void widen_tile(T* tile) {
+  for (int i = threadIdx.x; i < KEYS * WIDTH / 16; i += THREADS) {
+    uint4* place = (uint4*)(tile + i / max(WIDTH / 16, 1) * (WIDTH + VEC) + i % max(WIDTH / 16, 1) * 16);
+    const uint4 codes = *place;
+    UNROLLED for (int j = 0; j < 16 / VEC; ++j) place[j] = widen_fp8<T>(codes, j);
   }
 }
 
@@ -81,13 +97,15 @@ __device__ inline void multiply_values(float (&sums)[OWN_VALUES / 8][4], float (
   }
 }
 
-KERNEL(const T* q, const T* keys, const T* values, const int* past, const float* sinks, T* out, float* records,
-       int* finished, int tokens) {
+KERNEL(const T* q, const Entry* keys, const Entry* values, const int* past, const float* sinks, const float* key_factor,
+       const float* value_factor, T* out, float* records, int* finished, int tokens) {
   T* queries = (T*)shared_memory();
   T* stages = queries + ROWS * KEY_STRIDE;
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-  const int sequence = blockIdx.z / KV_HEADS, rows = tokens * RATIO;
-  const int tile = gridDim.x - 1 - blockIdx.x, first_row = tile * ROWS;  // the longest rows start first
+  const int sequence = blockIdx.z / KV_HEADS, tile = gridDim.x - 1 - blockIdx.x;  // the longest rows start first
+  const int first_row = SPLIT ? tile / TOKEN_TILES * RATIO + tile % TOKEN_TILES * ROWS : tile * ROWS;
+  const int rows = (SPLIT ? tile / TOKEN_TILES + 1 : tokens) * RATIO;
+  const float score_scale = SCALE * (FP8 ? *key_factor : 1.f), value_scale = FP8 ? *value_factor : 1.f;
   keys += (size_t)blockIdx.z * CAPACITY * KEY_SIZE;
   values += (size_t)blockIdx.z * CAPACITY * VALUE_SIZE;
   auto head_of = [&](int row) { return blockIdx.z % KV_HEADS * RATIO + row % RATIO; };
@@ -98,8 +116,8 @@ KERNEL(const T* q, const T* keys, const T* values, const int* past, const float*
     const Span early(past[sequence], first_row, rows);
     for (int p = early.begin + threadIdx.x / 2; p < min(early.end, early.begin + KEYS); p += THREADS / 2) {
       const int size = threadIdx.x % 2 ? VALUE_SIZE : KEY_SIZE;
-      const T* entry = (threadIdx.x % 2 ? values : keys) + (size_t)((unsigned)p % CAPACITY) * size;
-      for (int i = 0; i < size; i += 128 / sizeof(T)) prefetch(entry + i);
+      const Entry* entry = (threadIdx.x % 2 ? values : keys) + (size_t)((unsigned)p % CAPACITY) * size;
+      for (int i = 0; i < size; i += 128 / sizeof(Entry)) prefetch(entry + i);
     }
   }
   await_inputs();
@@ -108,12 +126,12 @@ KERNEL(const T* q, const T* keys, const T* values, const int* past, const float*
   if (span.begin >= span.end) return;
 
   auto load_stage = [&](int stage, int base) {
-    auto entry = [&](const T* cache, int size, int i) {
+    auto entry = [&](const Entry* cache, int size, int i) {
       return base + i < span.end ? cache + (size_t)((unsigned)(base + i) % CAPACITY) * size : nullptr;
     };
     T* to = stages + stage * STAGE;
-    load_tile<KEYS, KEY_SIZE, KEY_WIDTH>(to, q, [&](int i) { return entry(keys, KEY_SIZE, i); });
-    load_tile<KEYS, VALUE_SIZE, VALUE_WIDTH>(to + KEYS * KEY_STRIDE, q, [&](int i) { return entry(values, VALUE_SIZE, i); });
+    load_tile<KEYS, KEY_SIZE, KEY_WIDTH>(to, keys, [&](int i) { return entry(keys, KEY_SIZE, i); });
+    load_tile<KEYS, VALUE_SIZE, VALUE_WIDTH>(to + KEYS * KEY_STRIDE, keys, [&](int i) { return entry(values, VALUE_SIZE, i); });
   };
   load_tile<ROWS, KEY_SIZE, KEY_WIDTH>(
       queries, q, [&](int i) { return first_row + i < rows ? q + index_of(first_row + i) * KEY_SIZE : nullptr; });
@@ -124,6 +142,10 @@ KERNEL(const T* q, const T* keys, const T* values, const int* past, const float*
   float sums[OWN_VALUES / 8][4] = {}, peak[2] = {-1e30f, -1e30f}, mass[2] = {};
   for (int base = span.begin, stage = 0; base < span.end; base += KEYS, stage = (stage + 1) % STAGES) {
     await_copies();
+    if (FP8) {
+      widen_tile<KEY_WIDTH>(stages + stage * STAGE);
+      widen_tile<VALUE_WIDTH>(stages + stage * STAGE + KEYS * KEY_STRIDE);
+    }
     __syncthreads();
     if (STAGES > 1 && base + KEYS < span.end) load_stage((stage + 1) % STAGES, base + KEYS);
     float scores[KEYS / 8][4] = {};
@@ -135,7 +157,7 @@ KERNEL(const T* q, const T* keys, const T* values, const int* past, const float*
       UNROLLED for (int i = 0; i < KEYS / 4; ++i) {
         float& s = scores[i / 2][2 * half + i % 2];
         const int key = base + i / 2 * 8 + 2 * t + i % 2;
-        s = SOFTCAP > 0 ? SOFTCAP * LOG2E * tanhf(s * (SCALE / fmaxf(SOFTCAP, 1e-30f))) : s * (SCALE * LOG2E);
+        s = SOFTCAP > 0 ? SOFTCAP * LOG2E * tanhf(s * (score_scale / fmaxf(SOFTCAP, 1e-30f))) : s * (score_scale * LOG2E);
         s = key >= low && key < high ? s : -INF;
         top = fmaxf(top, s);
       }
@@ -156,7 +178,7 @@ KERNEL(const T* q, const T* keys, const T* values, const int* past, const float*
   }
 
   auto normaliser = [&](int row, float top, float total) {
-    return 1.f / (total + (SINKS ? exp2f(sinks[head_of(row)] * LOG2E - top) : 0.f));
+    return value_scale / (total + (SINKS ? exp2f(sinks[head_of(row)] * LOG2E - top) : 0.f));
   };
   const bool alone = !SPLIT || span.blocks == 1;
   const int team = blockIdx.z * gridDim.x + tile;

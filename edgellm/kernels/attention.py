@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from edgellm.ir import DType, Node, Size
+from edgellm.ir import DType, Node, Size, Value
 from edgellm.ir.sizes import ceil_div, evaluate, round_up
 from edgellm.kernels.launch import Blocks, Define, Kernel, Launch, View
+from edgellm.kernels.products import MAX_ROWS
 from edgellm.targets import Target
 
 MAX_HEAD_SIZE = 512
@@ -20,10 +21,11 @@ def attention_launch(node: Node, largest: dict[str, int], target: Target) -> Lau
     if not isinstance(keys.shape[2], int):
         return None
     (batch, tokens, _, _), (kv_heads, capacity, key_size), value_size = q.shape, map(keys.dim, (1, 2, 3)), values.dim(3)
-    if any(size % 8 or size > MAX_HEAD_SIZE for size in (key_size, value_size)):
+    fp8 = keys.op == "dequantize"
+    if any(size % (16 if fp8 else 8) or size > MAX_HEAD_SIZE for size in (key_size, value_size)):
         return None
     ratio, vector = q.dim(2) // kv_heads, 16 // q.dtype.itemsize
-    decode = tokens == 1
+    decode = isinstance(tokens, int) and tokens <= MAX_ROWS
     value_warps = 4 if decode else ceil_div(value_size, 256)
     key_stride = round_up(key_size, 2 * vector) + vector
     value_stride = round_up(value_size, 16 * value_warps) + vector
@@ -44,6 +46,7 @@ def attention_launch(node: Node, largest: dict[str, int], target: Target) -> Lau
         KEY_SIZE=key_size,
         VALUE_SIZE=value_size,
         CAPACITY=capacity,
+        FP8=fp8,
         CAUSAL=attrs.get("causal", True),
         WINDOW=attrs["window"],
         CHUNK=attrs["chunk"],
@@ -61,10 +64,14 @@ def attention_launch(node: Node, largest: dict[str, int], target: Target) -> Lau
     splits = min(wanted, ceil_div(attrs["window"] or attrs["chunk"] or capacity, tile)) if decode else 1
     return Launch(
         kernel,
-        (Blocks(tokens * ratio, 16 * row_warps), Blocks(splits), Blocks(batch * kv_heads)),
+        (
+            Blocks(tokens * (round_up(ratio, 16) if decode else ratio), 16 * row_warps),
+            Blocks(splits),
+            Blocks(batch * kv_heads),
+        ),
         (tokens,),
-        scratch=batch * teams * splits * 16 * (value_size + 4) * 4 if decode else 4,
-        counters=batch * teams,
+        scratch=batch * tokens * teams * splits * 16 * (value_size + 4) * 4 if decode else 4,
+        counters=batch * teams * (tokens if decode else 1),
     )
 
 
@@ -92,7 +99,7 @@ class Heads:
 
 
 def rope_launch(
-    dtype: DType, batch: Size, tokens: Size, parts: Sequence[Heads], rope: Node | None, capacity: int
+    dtype: DType, batch: Size, tokens: Size, parts: Sequence[Heads], rope: Node | None, cache: Value
 ) -> Launch:
     """`parts` is q, k and v, or q alone in a layer that reads another's cache. q has no heads if it needs no work."""
     q, k, v = (*parts, Heads(), Heads())[:3]
@@ -101,7 +108,8 @@ def rope_launch(
         128,
         0,
         DTYPE=dtype,
-        CAPACITY=capacity,
+        CAPACITY=cache.dim(2),
+        FP8=cache.dtype is DType.I32,
         ANGLE_DTYPE=rope[1].dtype if rope else None,
         ANGLES=rope[1].dim(2) if rope else 0,
         SHARED_ANGLES=rope is not None and rope[1].shape[0] == 1,

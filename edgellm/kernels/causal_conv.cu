@@ -2,6 +2,7 @@
 //
 // A thread takes one channel over TOKENS tokens and slides a window in registers; neighbouring threads take
 // neighbouring channels. Only the first run of tokens reads the state, so its thread may also write it in place.
+// With a TRAIL, the state has a slot for each token, and `count` names the one to start from.
 #include "common.cuh"
 
 using T = Element<DTYPE>;
@@ -13,7 +14,8 @@ KERNEL(VIEW(X) x, const T* weight, const T* bias, T* state, const int* count, T*
   UNROLLED for (int i = 0; i < WIDTH; ++i) taps[i] = weight[min(channel, CHANNELS - 1) * WIDTH + i];
   await_inputs();
   if (channel >= CHANNELS) return;
-  state += (size_t)sequence * (WIDTH - 1) * CHANNELS + channel;
+  T* slots = state + channel;
+  state = slots + (size_t)(TRAIL ? *count : sequence) * (WIDTH - 1) * CHANNELS;
   auto history = [&](int token) {
     return token < 0 ? float(state[(token + WIDTH - 1) * CHANNELS]) : x(sequence * tokens + token, 0, channel);
   };
@@ -22,10 +24,12 @@ KERNEL(VIEW(X) x, const T* weight, const T* bias, T* state, const int* count, T*
     float sum = BIAS ? float(bias[channel]) : 0.f;
     UNROLLED for (int i = 0; i < WIDTH; ++i) {
       window[i] = i + 1 < WIDTH ? window[(i + 1) % WIDTH] : history(token);
-      sum += window[i] * taps[i];
+      sum = fmaf(window[i], taps[i], sum);
+      if (TRAIL && i) slots[(token * (WIDTH - 1) + i - 1) * CHANNELS] = T(window[i]);
     }
     out[((size_t)sequence * tokens + token) * CHANNELS + channel] = T(SILU ? silu(sum) : sum);
   }
   // Entry i is read from no earlier an entry than i, so going upward is safe in place.
-  if (first == 0) UNROLLED for (int i = 0; i < WIDTH - 1; ++i) state[i * CHANNELS] = T(history(count[sequence] - (WIDTH - 1) + i));
+  if (first == 0 && !TRAIL)
+    UNROLLED for (int i = 0; i < WIDTH - 1; ++i) state[i * CHANNELS] = T(history(count[sequence] - (WIDTH - 1) + i));
 }

@@ -27,6 +27,7 @@ struct BFloat {
 template <int CODE> struct ElementOf { using type = float; };
 template <> struct ElementOf<2> { using type = Half; };
 template <> struct ElementOf<3> { using type = BFloat; };
+template <> struct ElementOf<4> { using type = unsigned; };
 template <int CODE> using Element = typename ElementOf<CODE>::type;
 
 template <typename T> struct alignas(16) Vector {
@@ -39,6 +40,13 @@ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 __device__ inline float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
 __device__ inline float silu(float x) { return x * sigmoid(x); }
+
+template <typename E> __device__ inline E load_constant(const E* from) {
+  E value;
+  if constexpr (sizeof(E) == 4) value = __ldg(from);
+  else value.bits = __ldg(&from->bits);
+  return value;
+}
 
 struct Sum {
   template <typename V> __device__ V operator()(V a, V b) const { return a + b; }

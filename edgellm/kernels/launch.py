@@ -10,7 +10,7 @@ from edgellm.ir import DType, Size, evaluate
 from edgellm.ir.sizes import ceil_div
 
 Define = float | DType | None
-_CODES = {None: 0, DType.F32: 1, DType.F16: 2, DType.BF16: 3}  # as `Element` in common.cuh reads them
+_CODES = {None: 0, DType.F32: 1, DType.F16: 2, DType.BF16: 3, DType.I32: 4}  # as `Element` in common.cuh reads them
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,10 @@
 // A block takes a sequence. Nothing is sorted: top-k and top-p are each a threshold on the score, found by bisection.
 // The same search over the groups' peaks first gives a floor under that threshold, which leaves few candidates. The
 // token is the candidate with the highest score plus Gumbel noise, which is a draw from their softmax.
+//
+// With DRAFTS nothing moves on, and each row's token goes to `history`. For a draft, `tokens` and `length` are given
+// too, and get the next draft's token and past. The noise depends on the position alone, so the base model picks the
+// very tokens that it would without drafts, and a draft that draws the same noise is likely to match.
 #include "sampling.cuh"
 
 constexpr float UNIT = 0x1p36f;  // masses are summed as integers, so the order of the candidates cannot matter
@@ -29,15 +33,16 @@ template <typename Score, typename Weight> __device__ inline unsigned threshold(
   return rank;
 }
 
-KERNEL(unsigned char* seen, Request* requests, Scores* scratch, int* tokens, int* past, int* length, int* history) {
+KERNEL(unsigned char* seen, Request* requests, Scores* scratch, int* tokens, int* past, int* length, int* history,
+       int first) {
   __shared__ int listed, opened, open[GROUPS];
-  const int sequence = blockIdx.x;
+  const auto [sequence, ahead] = Place(blockIdx.x, first);
   release_successor();
   if (threadIdx.x == 0) listed = opened = 0;
   await_inputs();
   const Request request = requests[sequence];
-  const int position = past[sequence] + 1;
-  Scores& scores = scratch[sequence];
+  const int position = past[sequence] + ahead + 1;
+  Scores& scores = scratch[blockIdx.x];
   float best = -INF;
   for (int i = threadIdx.x; i < GROUPS; i += THREADS) best = fmaxf(best, scores.peak[i]);
   best = block_reduce(best, Max());
@@ -82,6 +87,11 @@ KERNEL(unsigned char* seen, Request* requests, Scores* scratch, int* tokens, int
   winner = block_reduce(winner, Max());
   if (threadIdx.x) return;
   const int token = finite ? ~(unsigned)winner : 0;
+  if (DRAFTS) {
+    if (tokens) *tokens = token, *length = position - 1;
+    history[blockIdx.x] = finite || tokens ? token : -1;
+    return;
+  }
   tokens[sequence] = token;
   seen[(size_t)sequence * VOCABULARY + token] = 1;
   past[sequence] = min(position, CONTEXT - 1);  // a finished sequence idles in its last slot while others go on

@@ -19,6 +19,21 @@ __device__ inline unsigned short float_to_bfloat(float value) {
   return bits;
 }
 
+// Each nibble of `selector` names one of the eight bytes. With its top bit set, it repeats that byte's sign.
+__device__ inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
+  unsigned word;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(word) : "r"(low), "r"(high), "r"(selector));
+  return word;
+}
+
+#define DEFINE_FMA(name, type)                                                     \
+  __device__ inline unsigned name(unsigned a, unsigned b, unsigned c) {            \
+    asm("fma.rn." type " %0, %1, %2, %3;" : "=r"(c) : "r"(a), "r"(b), "r"(c));     \
+    return c;                                                                      \
+  }
+DEFINE_FMA(fma_halves, "f16x2")
+DEFINE_FMA(fma_bfloats, "bf16x2")
+
 #define DEFINE_MMA(name, instruction)                                                              \
   __device__ inline void name(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {   \
     asm(instruction " {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                       \

@@ -6,63 +6,14 @@
 // is normalised into shared memory once a block.
 //
 // With CHOSEN experts, blockIdx.y is one row's choice of one expert, and only that expert's matrix is read.
-#include "common.cuh"
+#include "product.cuh"
 
-using T = Element<DTYPE>;
-using Gain = Element<GAIN_DTYPE>;
-using Shift = Element<SHIFT_DTYPE>;
-enum Norm { NO_NORM, RMS_NORM, LAYER_NORM };
-enum Activation { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, SOFTCAP };
-
-constexpr int VEC = Vector<T>::SIZE, WARPS = THREADS / 32, TILES = WARPS / SPLIT, MATRICES = 1 + GATED;
-constexpr int BATCHES = ceil_div(K, 4 * VEC * SPLIT * UNROLL);
+constexpr int TILES = WARPS / SPLIT, MATRICES = 1 + GATED, BATCHES = ceil_div(K, 4 * VEC * SPLIT * UNROLL);
 constexpr bool EVEN = K == BATCHES * 4 * VEC * SPLIT * UNROLL;
-
-__device__ inline float activate(float x) {
-  switch (ACTIVATION) {
-    case SILU: return silu(x);
-    case GELU: return 0.5f * x * (1.f + erff(x * 0.70710678f));
-    case GELU_TANH: return 0.5f * x * (1.f + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
-    case RELU: return x < 0.f ? 0.f : x;
-    case SIGMOID: return sigmoid(x);
-    case SOFTCAP: return CAP * tanhf(x / CAP);
-    default: return x;
-  }
-}
-
-template <typename E> __device__ inline void copy_row(E* to, const E* from) {
-  for (int k = threadIdx.x * Vector<E>::SIZE; k < K; k += THREADS * Vector<E>::SIZE) copy_async(to + k, from + k, true);
-}
-
-template <typename F> __device__ inline float row_mean(const T* row, F term) {
-  float sum = 0.f;
-  for (int k = threadIdx.x * VEC; k < K; k += THREADS * VEC) {
-    const Vector<T> v = *(const Vector<T>*)(row + k);
-    UNROLLED for (int i = 0; i < VEC; ++i) sum += term(float(v.at[i]));
-  }
-  return block_reduce(sum, Sum()) / K;
-}
-
-// Each thread works on the elements that it copied. The reduction's barrier covers `gain` and `shift`.
-__device__ inline void normalise(T* row, const Gain* gain, const Shift* shift) {
-  const float mean = NORM == LAYER_NORM ? row_mean(row, [](float v) { return v; }) : 0.f;
-  const float scale = rsqrtf(row_mean(row, [&](float v) { return (v - mean) * (v - mean); }) + EPS);
-  for (int k = threadIdx.x * VEC; k < K; k += THREADS * VEC) {
-    Vector<T> v = *(Vector<T>*)(row + k);
-    UNROLLED for (int i = 0; i < VEC; ++i) {
-      const float scaled = (float(v.at[i]) - mean) * scale * (GAIN_DTYPE ? float(gain[k + i]) : 1.f);
-      v.at[i] = T(SHIFT_DTYPE ? scaled + float(shift[k + i]) : scaled);
-    }
-    *(Vector<T>*)(row + k) = v;
-  }
-}
 
 KERNEL(const T* x, const T* weight, const T* bias, const Gain* gain, const Shift* shift, const T* residual,
        const long long* expert, Element<OUT_DTYPE>* out, int rows) {
   __shared__ float partial[2][WARPS][MATRICES][ROWS][8];
-  T* staged = (T*)shared_memory();
-  Gain* staged_gain = (Gain*)(staged + ROWS * STAGED_STRIDE);
-  Shift* staged_shift = (Shift*)(staged_gain + (GAIN_DTYPE ? K : 0));
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   release_successor();
 
@@ -82,9 +33,7 @@ KERNEL(const T* x, const T* weight, const T* bias, const Gain* gain, const Shift
     }
   };
   UNROLLED for (int u = 0; u < UNROLL; ++u) fetch(blockIdx.x, 0, u);
-  if (GAIN_DTYPE) copy_row(staged_gain, gain);
-  if (SHIFT_DTYPE) copy_row(staged_shift, shift);
-
+  Staged staged(gain, shift);
   await_inputs();
   // The output that this thread finishes in each group of tiles.
   const int own_tile = threadIdx.x / (8 * ROWS), own_row = threadIdx.x / 8 % ROWS, own_column = threadIdx.x % 8;
@@ -93,14 +42,8 @@ KERNEL(const T* x, const T* weight, const T* bias, const Gain* gain, const Shift
   };
   auto load_residual = [&](int n) { return RESIDUAL && n < N ? residual[(size_t)own_row * N + n] : T(0.f); };
   T carried = load_residual(own_n(blockIdx.x));
-  if (STAGED_STRIDE) {
-    for (int row = 0; row < rows; ++row) copy_row(staged + row * STAGED_STRIDE, x + (size_t)row * K);
-    await_copies();
-    if (NORM != NO_NORM)
-      for (int row = 0; row < rows; ++row) normalise(staged + row * STAGED_STRIDE, staged_gain, staged_shift);
-    __syncthreads();
-  }
-  const T* input = STAGED_STRIDE ? staged + g * STAGED_STRIDE : x + (size_t)g * K;
+  if (STAGED_STRIDE) staged.fill(x, rows);
+  const T* input = STAGED_STRIDE ? staged.x + g * STAGED_STRIDE : x + (size_t)g * K;
 
   for (int group = blockIdx.x, turn = 0; group * TILES * 8 < N; group += gridDim.x, turn ^= 1) {
     float sums[MATRICES][4] = {};

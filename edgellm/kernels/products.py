@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from edgellm.ir import DType, Size
 from edgellm.ir.sizes import ceil_div, round_up
-from edgellm.kernels.launch import Blocks, Kernel, Launch
+from edgellm.kernels.launch import Blocks, Define, Kernel, Launch
 from edgellm.targets import Target
 
 MAX_ROWS = 8
@@ -14,6 +14,7 @@ NORMS = (None, "rms_norm", "layer_norm")  # in the order of the kernel's enums
 ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "softcap")
 WARPS = 8
 STATIC_SHARED = 9 * 1024  # an upper bound
+STAGING_BUDGET = 48 * 1024  # past this, x is read where it lies unless it needs a norm
 BLOCKS_PER_MULTIPROCESSOR = 3
 
 
@@ -38,20 +39,51 @@ class Product:
     chosen: int = 0  # experts for each row; 0 for one shared matrix
     choices_per_input: int = 1
 
+    def defines(self) -> dict[str, Define]:
+        gate_row, up_row = self.gated or (0, 0)
+        return {
+            "DTYPE": self.dtype,
+            "OUT_DTYPE": self.out_dtype,
+            "ROWS": 1 if self.chosen else self.max_rows,
+            "K": self.inner,
+            "N": self.outputs,
+            "WEIGHT_ROWS": self.weight_rows,
+            "NORM": NORMS.index(self.norm),
+            "EPS": float(self.eps),
+            "GAIN_DTYPE": self.gain,
+            "SHIFT_DTYPE": self.shift,
+            "BIAS": self.bias,
+            "RESIDUAL": self.residual,
+            "ACTIVATION": ACTIVATIONS.index(self.activation),
+            "CAP": float(self.cap),
+            "GATED": self.gated is not None,
+            "GATE_ROW": gate_row,
+            "UP_ROW": up_row,
+            "CHOSEN": self.chosen,
+            "CHOICES_PER_INPUT": self.choices_per_input,
+        }
+
+    def launch(self, kernel: Kernel, groups: int, blocks: int) -> Launch:
+        """Deals `groups` of tiles evenly over no more than `blocks`."""
+        across = Blocks(groups, ceil_div(groups * max(1, self.chosen), blocks))
+        if self.chosen:
+            return Launch(kernel, (across, Blocks(self.rows * self.chosen)), (1,))
+        return Launch(kernel, (across,), (self.rows,))
+
 
 def has_aligned_rows(inner: int, dtype: DType) -> bool:
     return inner * dtype.itemsize % 16 == 0
 
 
-def _staging(p: Product) -> tuple[int, int]:
-    """The stride in elements of x in shared memory, 64 bytes past the banks' period, and the bytes in all."""
-    stride = round_up(p.inner * p.dtype.itemsize, 128) + 64
+def staging(p: Product, skew: int = 64) -> tuple[int, int]:
+    """The stride in elements of x in shared memory, `skew` bytes past the banks' period, and the bytes in all."""
+    stride = round_up(p.inner * p.dtype.itemsize, 128) + skew
     affine = sum(p.inner * dtype.itemsize for dtype in (p.gain, p.shift) if dtype)
     return stride // p.dtype.itemsize, stride * (1 if p.chosen else p.max_rows) + affine
 
 
 def fits_norm(p: Product, target: Target) -> bool:
-    return _staging(p)[1] + STATIC_SHARED <= target.shared_memory
+    return staging(p)[1] + STATIC_SHARED <= target.shared_memory
 
 
 def product_launch(p: Product, target: Target) -> Launch:
@@ -61,41 +93,11 @@ def product_launch(p: Product, target: Target) -> Launch:
     # Short matrices need every warp on one tile to fill the GPU. Tall ones save on reductions with fewer.
     split = WARPS if tiles < 512 else next((n for n in (2, 4) if steps <= n * in_flight), WARPS)
     batches = ceil_div(steps, split * in_flight)
-    stride, shared = _staging(p)
-    staged = p.norm is not None or shared <= 48 * 1024
-    gate_row, up_row = p.gated or (0, 0)
-    kernel = Kernel.of(
-        "product",
-        32 * WARPS,
-        shared if staged else 0,
-        DTYPE=p.dtype,
-        OUT_DTYPE=p.out_dtype,
-        ROWS=1 if p.chosen else p.max_rows,
-        K=p.inner,
-        N=p.outputs,
-        WEIGHT_ROWS=p.weight_rows,
-        SPLIT=split,
-        UNROLL=ceil_div(steps, split * batches),
-        STAGED_STRIDE=stride if staged else 0,
-        NORM=NORMS.index(p.norm),
-        EPS=float(p.eps),
-        GAIN_DTYPE=p.gain,
-        SHIFT_DTYPE=p.shift,
-        BIAS=p.bias,
-        RESIDUAL=p.residual,
-        ACTIVATION=ACTIVATIONS.index(p.activation),
-        CAP=float(p.cap),
-        GATED=p.gated is not None,
-        GATE_ROW=gate_row,
-        UP_ROW=up_row,
-        CHOSEN=p.chosen,
-        CHOICES_PER_INPUT=p.choices_per_input,
-    )
-    groups = ceil_div(tiles, WARPS // split)
-    rounds = ceil_div(groups * max(1, p.chosen), BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors)
-    if p.chosen:
-        return Launch(kernel, (Blocks(groups, rounds), Blocks(p.rows * p.chosen)), (1,))
-    return Launch(kernel, (Blocks(groups, rounds),), (p.rows,))
+    stride, shared = staging(p)
+    staged = p.norm is not None or shared <= STAGING_BUDGET
+    own = {"SPLIT": split, "UNROLL": ceil_div(steps, split * batches), "STAGED_STRIDE": stride if staged else 0}
+    kernel = Kernel.of("product", 32 * WARPS, shared if staged else 0, SWIZZLED=False, **p.defines(), **own)
+    return p.launch(kernel, ceil_div(tiles, WARPS // split), BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors)
 
 
 def grouped_launch(p: Product, experts: int, target: Target) -> Launch | None:

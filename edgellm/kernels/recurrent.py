@@ -26,6 +26,7 @@ def conv_launch(node: Node, x: View) -> Launch | None:
         CHANNELS=channels,
         WIDTH=width,
         TOKENS=CONV_TOKENS,
+        TRAIL=node.attrs.get("trail", False),
         BIAS=node.operands[2] is not None,
         SILU=node.attrs["silu"],
         **x.defines("X"),
@@ -49,6 +50,10 @@ def takes_delta(node: Node) -> bool:
     return node[2].dim(3) % 4 == 0 and node[0].dim(3) <= MAX_DELTA_HEAD_SIZE and node[2].dim(3) <= 256
 
 
+def is_stepwise(node: Node) -> bool:
+    return node[2].shape[1] == 1 or bool(node.attrs.get("trail"))
+
+
 def delta_launch(node: Node, fusion: DeltaFusion) -> Launch:
     (batch, tokens, _, _), heads, key_size, value_size = node[2].shape, node[2].dim(2), node[0].dim(3), node[2].dim(3)
     defines: dict[str, Define] = {
@@ -64,7 +69,8 @@ def delta_launch(node: Node, fusion: DeltaFusion) -> Launch:
     }
     for name, view in {"GATE": View(), **fusion.views}.items():
         defines |= view.defines(name)
-    if tokens == 1:
+    if is_stepwise(node):
+        defines |= {"TRAIL": node.attrs.get("trail", False), "TOKENS": node[2].dim(1)}
         defines |= {"GATED": "GATE" in fusion.views, "GAIN_DTYPE": fusion.gain, "EPS": float(fusion.eps)}
         return Launch(Kernel.of("delta_step", 512, 0, **defines), (Blocks(heads), Blocks(batch)), updates={1: 7})
     shared = 4 * CHUNK * (3 * (round_up(key_size, 16) + 4) + 4 * (CHUNK + 4) + 3)

@@ -13,7 +13,13 @@ struct Request {
   int steps;
 };
 
-// One sequence's scratch memory.
+// With DRAFTS, the rows of logits are not sequences but places in one: row j follows tokens[first + j].
+struct Place {
+  int sequence, ahead;
+  __device__ Place(int row, int first) : sequence(DRAFTS ? 0 : row), ahead(DRAFTS ? first + row : 0) {}
+};
+
+// One row's scratch memory.
 struct Scores {
   float token[GROUPS * GROUP];
   float peak[GROUPS], mass[GROUPS];  // of each group; the mass is relative to the peak

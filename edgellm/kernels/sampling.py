@@ -1,4 +1,4 @@
-"""The kernels that the runtime launches itself: score.cu, pick.cu and random_fill.cu."""
+"""The kernels that the runtime launches itself: score.cu, pick.cu, accept.cu and random_fill.cu."""
 
 from __future__ import annotations
 
@@ -15,11 +15,16 @@ REQUEST = np.dtype(
 )
 
 
-def sampling_kernels(vocabulary: int, context: int) -> tuple[Kernel, Kernel]:
-    return (
-        Kernel.of("score", 256, VOCABULARY=vocabulary),
-        Kernel.of("pick", 512, VOCABULARY=vocabulary, CONTEXT=context, HISTORY=HISTORY),
+def sampling_kernels(vocabulary: int, context: int, drafts: int = 0) -> tuple[Kernel, ...]:
+    """Score and pick and, with `drafts`, accept."""
+    shared = {"VOCABULARY": vocabulary, "DRAFTS": drafts}
+    ends = shared | {"CONTEXT": context, "HISTORY": HISTORY}
+    kernels = (
+        Kernel.of("score", 256, 0, **shared),
+        Kernel.of("pick", 512, 0, **ends),
+        Kernel.of("accept", 32, 0, **ends),
     )
+    return kernels if drafts else kernels[:2]
 
 
 def scratch_bytes(vocabulary: int) -> int:

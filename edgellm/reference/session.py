@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from edgellm.ir import Graph, Module, Node
 from edgellm.reference.interpreter import run
 from edgellm.reference.tensors import from_numpy, to_numpy, torch_dtype
 from edgellm.sampling import Sampling, pick
-from edgellm.session import Observer
+from edgellm.session import Observer, Round
 
 
 class ReferenceSession:
@@ -22,11 +24,15 @@ class ReferenceSession:
         self.body, self.head, self.context = module.graphs["body"], module.graphs["head"], bundle.manifest.context
         arrays = bundle.all_weights(list(module.inputs("weight").values()))
         self.weights = {name: from_numpy(array) for name, array in arrays.items()}
+        self.graphs, self.drafts = module.graphs, bundle.manifest.speculate
         self.states = [value for value in self.body.inputs if value.is_state]
 
     def decode(self, prompts: Sequence[list[int]], sampling: Sampling, steps: int) -> Iterator[list[int]]:
         texts = [list(prompt) for prompt in prompts]
         states, hidden = self._prefill(texts)
+        if self.drafts and len(texts) == 1:
+            yield from islice(self._speculate(texts[0], states, hidden[0], sampling), steps)
+            return
         last = torch.cat([rows[:, -1:] for rows in hidden])
         for step in range(steps):
             if step:
@@ -49,15 +55,44 @@ class ReferenceSession:
     def close(self) -> None:
         self.weights = {}
 
+    def _speculate(
+        self, text: list[int], states: dict[str, Tensor], hidden: Tensor, sampling: Sampling
+    ) -> Iterator[list[int]]:
+        """The base checks one draft at a time, and stops at the first miss, so it has nothing to roll back."""
+        cache = _fresh_state(self.graphs["draft"])
+        token = pick(self._logits(hidden[:, -1:])[0, 0], text, sampling)
+        yield [token]
+        text.append(token)
+        while True:
+            start, drafts = time.perf_counter(), list[int]()
+            for again in range(self.drafts):
+                hidden = self._draft(cache, text + drafts, hidden, again)
+                logits = to_numpy(self._run(self.graphs["draft_head"], {"hidden": hidden}, hidden)[0])
+                drafts.append(max(pick(logits[0, 0], text + drafts, sampling), 0))
+            middle, rows, picked = time.perf_counter(), list[Tensor](), list[int]()
+            while picked == drafts[: len(picked)] and len(picked) <= len(drafts):
+                rows.append(self._step(states, [text + picked]))
+                picked.append(pick(self._logits(rows[-1])[0, 0], text + picked, sampling))
+            yield Round(picked[:1], len(picked), middle - start, time.perf_counter() - middle)
+            yield from ([token] for token in picked[1:])
+            text, hidden = text + picked, torch.cat(rows, 1)
+
+    def _draft(self, cache: dict[str, Tensor], text: list[int], hidden: Tensor, again: int) -> Tensor:
+        """The head's state after `text`. `hidden` holds the states that led to its last tokens."""
+        past = len(text) - 1 - hidden.shape[1]
+        for rows in hidden.split(self.body.ranges["tokens"].max, 1):
+            given = {"tokens": [text[past + 1 : past + 1 + rows.shape[1]]], "past": [past], "again": [again]}
+            inputs = {name: torch.tensor(values, dtype=torch.int32) for name, values in given.items()}
+            state = self._run(self.graphs["draft"], cache | inputs | {"hidden": rows}, rows)[0]
+            past += rows.shape[1]
+        return state[:, -1:]
+
     def _prefill(
         self, texts: Sequence[list[int]], observe: Observer | None = None
     ) -> tuple[dict[str, Tensor], list[Tensor]]:
         chunk, states, hidden = self.body.ranges["tokens"].max, [], []
         for text in texts:
-            state = {
-                v.name: torch.zeros(v.type.concrete({"batch": 1}), dtype=torch_dtype(v.dtype)) for v in self.states
-            }
-            starts = range(0, len(text), chunk)
+            state, starts = _fresh_state(self.body), range(0, len(text), chunk)
             hidden.append(
                 torch.cat([self._body(state, [text[n : n + chunk]], [n], [len(text)], observe) for n in starts], 1)
             )
@@ -94,3 +129,8 @@ class ReferenceSession:
         arguments = [(self.weights if value.role == "weight" else inputs)[value.name] for value in graph.inputs]
         with torch.no_grad():
             return run(graph, arguments, {"batch": like.shape[0], "tokens": like.shape[1]}, report)
+
+
+def _fresh_state(graph: Graph) -> dict[str, Tensor]:
+    states = (value for value in graph.inputs if value.is_state)
+    return {v.name: torch.zeros(v.type.concrete({"batch": 1}), dtype=torch_dtype(v.dtype)) for v in states}

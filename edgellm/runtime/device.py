@@ -102,8 +102,13 @@ class Device:
         call("cuStreamSynchronize", self.stream)
         return array
 
-    def event(self) -> Any:
-        return self._own("cuEventDestroy", call("cuEventCreate", cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+    def event(self, timed: bool = False) -> Any:
+        flags = 0 if timed else cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING
+        return self._own("cuEventDestroy", call("cuEventCreate", flags))
+
+    def seconds(self, start: Any, end: Any) -> float:
+        """Between two timed events that have passed."""
+        return float(call("cuEventElapsedTime", start, end)) / 1e3
 
     def record(self, event: Any) -> None:
         self._queue("cuEventRecord", event)

@@ -59,9 +59,11 @@ class GpuMachine:
                 self._fill(weight)
 
     def _fill(self, weight: Value) -> None:
-        key, bound = weight_noise(weight)
+        key, bound, mask = weight_noise(weight)
         address, count = ctypes.c_uint64(self.inputs[weight.name]), ctypes.c_uint64(evaluate(weight.type.numel))
         blocks = min(8 * self.device.target.multiprocessors, count.value // 256 + 1)
         self.device.launch(
-            random_kernel(weight.dtype), (blocks,), [address, count, ctypes.c_uint(key), ctypes.c_float(bound)]
+            random_kernel(weight.dtype),
+            (blocks,),
+            [address, count, ctypes.c_uint(key), ctypes.c_float(bound), ctypes.c_uint(mask)],
         )

@@ -13,33 +13,43 @@ from edgellm.runtime.device import Device
 from edgellm.sampling import Sampling
 
 
-class Sampler:
-    def __init__(self, device: Device, vocabulary: int, context: int, max_batch: int) -> None:
-        self.device, self.vocabulary = device, vocabulary
-        self.score, self.pick = sampling_kernels(vocabulary, context)
-        self.seen = device.allocate(max_batch * vocabulary)
-        self.requests = device.allocate(max_batch * REQUEST.itemsize)
-        self.scratch = device.allocate(max_batch * scratch_bytes(vocabulary))
-        history, self.history_address = device.allocate_shared(max_batch * HISTORY)
-        self.history = history.reshape(max_batch, HISTORY)
+class Chooser:
+    """What picking tokens needs, with or without drafts."""
+
+    def __init__(self, device: Device, vocabulary: int, context: int, rows: int, drafts: int = 0) -> None:
+        self.device, self.vocabulary, self.kernels = device, vocabulary, sampling_kernels(vocabulary, context, drafts)
+        self.seen = device.allocate(rows * vocabulary)
+        self.requests = device.allocate(rows * REQUEST.itemsize)
+        self.scratch = device.allocate(rows * scratch_bytes(vocabulary))
 
     def start(self, prompts: Sequence[list[int]], sampling: Sampling) -> None:
+        """The tokens of `prompts` count as seen."""
         seen = np.zeros((len(prompts), self.vocabulary), np.uint8)
         for row, prompt in zip(seen, prompts, strict=True):
-            row[list(prompt)] = 1
+            row[prompt] = 1
         settings = (sampling.temperature, sampling.top_p, sampling.repetition_penalty, sampling.top_k)
         self.device.upload(self.seen, seen)
         self.device.upload(
             self.requests, np.array([(*settings, sampling.key(n), 0) for n in range(len(seen))], REQUEST)
         )
 
+    def choose(self, rows: int, logits: int, tokens: int, results: Sequence[int], first: int = 0) -> None:
+        """`results` are pick.cu's last four addresses."""
+        (score, pick, *_), own = self.kernels, [self.seen, self.requests, self.scratch]
+        blocks = ceil_div(self.vocabulary, GROUP * score.threads // 32)
+        self.device.launch(score, (blocks, rows), pack([logits, *own, tokens], [first]))
+        self.device.launch(pick, (rows,), pack([*own, *results], [first]))
+
+
+class Sampler(Chooser):
+    def __init__(self, device: Device, vocabulary: int, context: int, max_batch: int) -> None:
+        super().__init__(device, vocabulary, context, max_batch)
+        history, self.history_address = device.allocate_shared(max_batch * HISTORY)
+        self.history = history.reshape(max_batch, HISTORY)
+
     def run(self, batch: int, logits: int, inputs: Mapping[str, int]) -> None:
         """Picks from `logits`, and updates the decode program's `inputs`."""
-        blocks = ceil_div(self.vocabulary, GROUP * self.score.threads // 32)
-        own = [self.seen, self.requests, self.scratch]
-        self.device.launch(self.score, (blocks, batch), pack([logits, *own]))
-        progress = [inputs[name] for name in ("tokens", "past", "length")]
-        self.device.launch(self.pick, (batch,), pack([*own, *progress, self.history_address]))
+        self.choose(batch, logits, 0, [inputs["tokens"], inputs["past"], inputs["length"], self.history_address])
 
     def picked(self, step: int, batch: int) -> list[int]:
         """Valid once that step has finished."""

@@ -14,6 +14,7 @@ from edgellm.ir.sizes import round_up
 from edgellm.plan import Plan
 from edgellm.runtime.device import Device
 from edgellm.runtime.machine import GpuMachine
+from edgellm.runtime.speculator import Speculator
 from edgellm.sampling import NOT_FINITE, Sampling
 from edgellm.session import Observer
 
@@ -39,8 +40,9 @@ class GpuSession:
         self.scored_rows = plan.programs["head_rows"].outputs[0].dim(1)
         self.chunk_hidden = device.allocate(self.row_bytes * round_up(plan.largest["tokens"], self.scored_rows))
         self.inputs["hidden"] = device.allocate(self.row_bytes * batch)
-        self.logits_address = device.allocate(4 * plan.vocabulary * max(batch, self.scored_rows))
+        self.logits_address = device.allocate(4 * plan.vocabulary * max(batch, self.scored_rows, plan.drafts + 1))
         self.sampler = self.machine.sampler("head", batch)
+        self.speculator = Speculator(self.machine, self.logits_address) if plan.drafts else None
         self.events = [device.event(), device.event()]
         self.poisoned = False  # the caches may hold NaN, which a mask does not hide from a product
 
@@ -48,6 +50,18 @@ class GpuSession:
         self.device.close()
 
     def decode(self, prompts: Sequence[list[int]], sampling: Sampling, steps: int) -> Iterator[list[int]]:
+        speculator = self.speculator if len(prompts) == 1 else None
+        with self.device.current():
+            for _ in self._prefill(prompts, speculator=speculator):
+                pass
+            self._feed([prompt[-1:] for prompt in prompts], [len(prompt) - 1 for prompt in prompts])
+        for tokens in (
+            speculator.decode(prompts[0], sampling, steps) if speculator else self._plain(prompts, sampling, steps)
+        ):
+            self.poisoned |= NOT_FINITE in tokens
+            yield tokens
+
+    def _plain(self, prompts: Sequence[list[int]], sampling: Sampling, steps: int) -> Iterator[list[int]]:
         device, batch = self.device, len(prompts)
 
         def sample() -> None:
@@ -59,9 +73,6 @@ class GpuSession:
             sample()
 
         with device.current():
-            for _ in self._prefill(prompts):
-                pass
-            self._feed([prompt[-1:] for prompt in prompts], [len(prompt) - 1 for prompt in prompts])
             self.sampler.start(prompts, sampling)
             device.replay(("sample", batch), sample)
             device.record(self.events[0])
@@ -72,9 +83,7 @@ class GpuSession:
                     device.replay(("decode", batch), step)
                     device.record(self.events[(n + 1) % 2])
                 device.wait(self.events[n % 2])
-            tokens = self.sampler.picked(n, batch)
-            self.poisoned |= NOT_FINITE in tokens
-            yield tokens
+            yield self.sampler.picked(n, batch)
 
     def logits(
         self, texts: Sequence[list[int]], stepwise: int = 0, observe: Observer | None = None
@@ -100,7 +109,9 @@ class GpuSession:
         self.poisoned |= not all(np.isfinite(result.max()) for result in results)
         return results
 
-    def _prefill(self, texts: Sequence[list[int]], observe: Observer | None = None) -> Iterator[tuple[int, int]]:
+    def _prefill(
+        self, texts: Sequence[list[int]], observe: Observer | None = None, speculator: Speculator | None = None
+    ) -> Iterator[tuple[int, int]]:
         """Yields the sequence and the number of real tokens after each chunk.
 
         Each sequence runs in the first slot of the state and is then copied to its own, so the graphs serve them all.
@@ -123,11 +134,15 @@ class GpuSession:
                     run(partial(_observe_real_rows, observe, len(tokens)))
                 else:
                     device.replay(("prefill", length), run)
+                if speculator:  # the last state's entry is written again once the token after it is known
+                    following = (text[past + 1 : past + 1 + length] + text[-1:] * length)[:length]
+                    speculator.follow_prefill(following, self.chunk_hidden)
                 yield sequence, len(tokens)
             last = self.chunk_hidden + (len(text) - 1) % chunk * self.row_bytes
             device.copy(self.inputs["hidden"] + sequence * self.row_bytes, last, self.row_bytes)
-            for address, size, _ in slots if sequence else ():
-                device.copy(address + sequence * size, address, size)
+            for address, size, state in slots if sequence else ():
+                if state.type.symbols:  # the MTP head's cache serves one sequence
+                    device.copy(address + sequence * size, address, size)
 
     def _feed(self, tokens: list[list[int]], past: list[int], count: int = 1, length: int | None = None) -> None:
         given = {

@@ -11,7 +11,7 @@ from typing import Any
 
 from edgellm.errors import EdgeLLMError
 from edgellm.sampling import NOT_FINITE, Sampling
-from edgellm.session import Session
+from edgellm.session import Round, Session
 from edgellm.tasks.text import TextStream
 
 
@@ -22,6 +22,22 @@ class Stats:
     first_token_seconds: float = 0.0
     decode_seconds: float = 0.0  # from the first token to the last
     stop_reason: str = ""  # "stop_token", "stop_string", "max_new_tokens" or "context"
+    # Of speculation, and 0 without it. The times are sums over the rounds.
+    rounds: int = 0
+    accepted_drafts: int = 0
+    draft_seconds: float = 0.0
+    verify_seconds: float = 0.0
+
+    @property
+    def acceptance_length(self) -> float:
+        """The mean of the tokens that a round gave: its accepted drafts, and one of the base model's own."""
+        return 1 + self.accepted_drafts / self.rounds if self.rounds else 0.0
+
+    def count(self, done: Round) -> None:
+        self.rounds += 1
+        self.accepted_drafts += done.length - 1
+        self.draft_seconds += done.draft_seconds
+        self.verify_seconds += done.verify_seconds
 
     @property
     def tokens_per_second(self) -> float:
@@ -126,6 +142,8 @@ def generate(shared: SharedSession, requests: Sequence[Request], sampling: Sampl
                 steps = shared.take(requests).decode(texts, sampling, max(request.room for request in running))
             tokens = next(steps)
         seconds = time.perf_counter() - start
+        if isinstance(tokens, Round):
+            requests[0].result.stats.count(tokens)
         for request, token in zip(requests, tokens, strict=True):
             if not request.result.stop_reason:
                 yield request.accept(token, seconds)

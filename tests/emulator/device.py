@@ -7,6 +7,7 @@ import hashlib
 import os
 import subprocess
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -90,13 +91,17 @@ class EmulatedDevice:
         assert all((block[:GUARD] == 0xFF).all() and (block[-GUARD:] == 0xFF).all() for block in self.blocks)
         return self.view(address, shape, dtype).copy()
 
-    def event(self):
-        return object()
+    def event(self, timed=False):
+        return SimpleNamespace()
 
     def record(self, event):
+        event.time = time.perf_counter()
+
+    def wait(self, event):
         """Work is done as it is queued, so there is nothing to wait for."""
 
-    wait = record
+    def seconds(self, start, end):
+        return end.time - start.time
 
     def load_engine(self, graph):
         return SimpleNamespace(

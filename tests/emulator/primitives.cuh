@@ -11,7 +11,7 @@
 
 #define __device__
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 
 struct Index { int x, y, z; };
@@ -64,6 +64,7 @@ constexpr int max(int a, int b) { return a > b ? a : b; }
 inline int atomicAdd(int* to, int n) { return (*to += n) - n; }
 inline void __threadfence() {}
 inline void __syncthreads() { emulator::arrive(emulator::block, THREADS); }
+template <typename V> inline V __ldg(const V* from) { return *from; }
 template <typename V> inline V __ldcg(const V* from) { return *from; }
 template <typename V> inline V __shfl_sync(unsigned, V value, int lane) {
   return bits<V>(emulator::exchange(bits<unsigned long long>(value))[lane][0]);
@@ -77,6 +78,23 @@ inline unsigned short float_to_half(float x) { return bits<unsigned short>((_Flo
 inline unsigned short float_to_bfloat(float x) {
   const unsigned u = __float_as_uint(x);
   return x != x ? 0x7fff : (u + 0x7fff + (u >> 16 & 1)) >> 16;
+}
+
+inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
+  unsigned word = 0;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const unsigned char byte = ((unsigned long long)high << 32 | low) >> selector % 8 * 8;
+    word |= (selector & 8 ? (byte >> 7) * 0xffu : byte) << 8 * i;
+  }
+  return word;
+}
+inline unsigned fma_halves(unsigned a, unsigned b, unsigned c) {
+  auto one = [&](int n) { return float_to_half(fmaf(half_to_float(a >> n), half_to_float(b >> n), half_to_float(c >> n))); };
+  return one(0) | (unsigned)one(16) << 16;
+}
+inline unsigned fma_bfloats(unsigned a, unsigned b, unsigned c) {
+  auto one = [&](int n) { return float_to_bfloat(fmaf(bits<float>(a >> n << 16), bits<float>(b >> n << 16), bits<float>(c >> n << 16))); };
+  return one(0) | (unsigned)one(16) << 16;
 }
 
 // `dot` multiplies one word of a by one of b.

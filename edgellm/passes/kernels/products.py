@@ -1,4 +1,4 @@
-"""Products of a few rows, with the norm before them and the activation and residual after."""
+"""Products of a few rows or with a low-bit matrix, with the norm before them and the activation and residual after."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 from edgellm.ir import Node, Value, evaluate, product
 from edgellm.ir.match import last_axis_slice, matches, scalar, uncast
+from edgellm.kernels.packed import packed_launch, takes_packed, tiles_launch
 from edgellm.kernels.products import (
     ACTIVATIONS,
     MAX_ROWS,
@@ -71,31 +72,39 @@ def _half(value: Value) -> tuple[Value | None, tuple[int, int]]:
 
 
 def _fuse(node: Node, out: Value, residual: Value | None, fields: dict[str, Any], scope: Scope) -> list[Fusion]:
-    x, weight, by_expert = node[0], node[1], node.op == "expert_linear"
-    rows = x.shape[0] if by_expert else product(x.shape[:-1])
-    if weight.role != "weight" or not has_aligned_rows(weight.dim(-1), x.dtype):
+    x, weight, target = node[0], node[1], scope.target
+    bias, experts = (None, node[2]) if node.op == "expert_linear" else (node.operands[2], None)
+    packed = weight.node if weight.op == "dequantize" else None
+    if not (takes_packed(packed) if packed else weight.role == "weight" and has_aligned_rows(weight.dim(-1), x.dtype)):
         return []
-    if residual and (by_expert or residual.dtype is not x.dtype):
+    if residual and (experts or residual.dtype is not x.dtype):
         return []
-    largest = evaluate(rows, scope.graph.largest)
-    p = Product(
-        x.dtype, out.dtype, rows, largest, weight.dim(-1), weight.dim(-2), weight.dim(-2), residual=bool(residual)
-    )
-    p = replace(p, **fields)
-    if by_expert:
-        p = replace(p, chosen=node[2].dim(1), choices_per_input=node[2].dim(1) // x.dim(1))
-        if largest <= MAX_ROWS:
-            operands = [x, weight, None, None, None, None, node[2]]
-            return [Fusion(node, operands, [out], product_launch(p, scope.target))]
-        launch = grouped_launch(p, weight.dim(0), scope.target) if out is node.output else None
-        return [Fusion(node, list(node.operands), [out], launch)] if launch else []
-    if largest > MAX_ROWS:
-        return []
-    p, affine = replace(p, bias=node.operands[2] is not None), list[Value | None]([None, None])
-    if x.op in NORMS and x.node[0].dtype is x.dtype and all(value.role == "weight" for value in x.node.inputs[1:]):
+    rows = x.shape[0] if experts else product(x.shape[:-1])
+    sizes = (rows, evaluate(rows, scope.graph.largest), weight.dim(-1), weight.dim(-2), weight.dim(-2))
+    p = replace(Product(x.dtype, out.dtype, *sizes, bias=bool(bias), residual=bool(residual)), **fields)
+    if experts:
+        p = replace(p, chosen=experts.dim(1), choices_per_input=experts.dim(1) // x.dim(1))
+
+    if p.max_rows <= MAX_ROWS:
+        p, x, affine = _with_norm(p, x, scope)
+        operands = [x, *(packed.operands if packed else [weight]), bias, *affine, residual, experts]
+        return [
+            Fusion(node, operands, [out], packed_launch(p, packed, target) if packed else product_launch(p, target))
+        ]
+    if packed:
+        launch, operands = tiles_launch(p, packed, target), [x, *packed.operands, bias, residual, experts]
+    else:
+        launch = grouped_launch(p, weight.dim(0), target) if experts and out is node.output else None
+        operands = list(node.operands)
+    return [Fusion(node, operands, [out], launch)] if launch else []
+
+
+def _with_norm(p: Product, x: Value, scope: Scope) -> tuple[Product, Value, list[Value | None]]:
+    """The product, its input, and the norm's gain and shift, with the norm taken in if it can be."""
+    plain = x.op in NORMS and x.node[0].dtype is x.dtype and all(v.role == "weight" for v in x.node.inputs[1:])
+    if plain and not p.chosen:
         gain, shift = (value and value.dtype for value in x.node.operands[1:])
         normed = replace(p, norm=x.op, eps=x.node.attrs["eps"], gain=gain, shift=shift)
         if fits_norm(normed, scope.target) and all(has_aligned_rows(p.inner, t) for t in (gain, shift) if t):
-            p, x, affine = normed, x.node[0], x.node.operands[1:]
-    operands = [x, weight, node.operands[2], *affine, residual, None]
-    return [Fusion(node, operands, [out], product_launch(p, scope.target))]
+            return normed, x.node[0], x.node.operands[1:]
+    return p, x, [None, None]

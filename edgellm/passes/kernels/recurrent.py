@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from edgellm.ir import Node, Value
 from edgellm.ir.match import match, matches, uncast
-from edgellm.kernels.recurrent import DeltaFusion, conv_launch, delta_launch, takes_delta
+from edgellm.kernels.recurrent import DeltaFusion, conv_launch, delta_launch, is_stepwise, takes_delta
 from edgellm.passes.kernels.fusion import Fusion, Scope, locate
 
 
@@ -37,7 +37,7 @@ def match_delta(node: Node, scope: Scope) -> list[Fusion]:
     )
     q, k, v, decay, beta = (located[name][0] for name in ("Q", "K", "V", "DECAY", "BETA"))
     operands = [q, k, v, decay, rate, time_bias, beta, rule[5], rule[6]]
-    if rule[2].shape[1] == 1:
+    if is_stepwise(rule):
         operands += [located["GATE"][0], norm[1]] if norm else [None, None]
     return [Fusion(rule, operands, [node.output, rule.outputs[1]], delta_launch(rule, fusion))]
 
@@ -51,13 +51,13 @@ def _decay(value: Value) -> tuple[Value, Value | None, Value | None]:
 
 
 def _gated_norm(node: Node, scope: Scope) -> tuple[Node, Node, Value] | None:
-    """(the rule, the norm, z) if `node` is rms_norm(one token's delta rule) * silu(z)."""
+    """(the rule, the norm, z) if `node` is rms_norm(a stepwise delta rule) * silu(z)."""
     for found in matches(("mul", "normed", ("silu", "z")), node.output):
         normed, z = found["normed"], found["z"]
         if normed.op != "rms_norm" or len(normed.node.inputs) != 2 or normed.node.operands[1] is None:
             continue
         mixed = scope.sole(normed.node[0])
-        if mixed.op != "gated_delta_rule" or mixed is not mixed.node.output or mixed.shape[1] != 1:
+        if mixed.op != "gated_delta_rule" or mixed is not mixed.node.output or not is_stepwise(mixed.node):
             continue
         exclusive = all(scope.uses[value] == 1 for value in (normed, normed.node[0], uncast(node.output)))
         if (

@@ -1,0 +1,131 @@
+"""Decides how each matrix and cache is held, and remembers where the values of its parts come from."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from edgellm.errors import CheckpointError
+from edgellm.frontend.quantized.layers import Layer
+from edgellm.frontend.quantized.rounding import packing_for, round_part
+from edgellm.frontend.source import Source
+from edgellm.ir import DType, Value
+from edgellm.ir.packing import PARTS, Packing
+from edgellm.passes.pack import Place, part_name
+
+log = logging.getLogger("edgellm")
+Blocks = Callable[[Value], Iterable[Tensor]]  # a weight in whole rows
+RANDOM_SIZE = {"int4": 6.5, "fp8": 0.55, "nvfp4": 1.4}  # the root mean square of what `weight_noise` leaves
+
+
+@dataclass(frozen=True)
+class Part:
+    matrix: Value | None  # that it is made from
+    pieces: Callable[[Blocks], Iterable[Tensor | None]] | None  # None if it is random
+
+
+class LowBits:
+    def __init__(self, source: Source) -> None:
+        self.source, self.options = source, source.options
+        self.packings: dict[str, Packing] = {}  # by matrix
+        self.parts: dict[str, Part] = {}
+        self.scales_used: set[str] = set()  # keys of the cache's stored scales
+        self._vectors: dict[bytes, str] = {}
+
+    @property
+    def wanted(self) -> bool:
+        checkpoint = self.source.checkpoint
+        return bool(self.options.quantize or (checkpoint.layers if checkpoint else self.source.scheme.method))
+
+    def choose(self, matrix: Value, place: Place) -> Packing | None:
+        if matrix.name not in self.packings:
+            if not (packing := self._rounded(matrix, place) if self.options.quantize else self._stored(matrix, place)):
+                return None
+            asked = self.options.activations
+            narrow = packing.format != "int4" and (packing.narrow_inputs if asked == "auto" else asked == "rounded")
+            self.packings[matrix.name] = replace(packing, narrow_inputs=narrow)
+        return self.packings[matrix.name]
+
+    def cache_factor(self, attention: str, which: str) -> str:
+        """The checkpoint's scale for these keys or values. Without one, they are held as they are, up to 448."""
+        checkpoint, factor = self.source.checkpoint, torch.ones(1)
+        if checkpoint and (stored := checkpoint.stored_path(attention)):
+            keys = [f"{stored}.{end}" for end in (f"{which}_proj.{which}_scale", f"{which}_scale", "kv_scale")]
+            for key in (key for key in keys if key in checkpoint.files):
+                factor = checkpoint.read(key).float().max().reshape(1)
+                if not 0 < factor < torch.inf:
+                    raise CheckpointError(
+                        f"The scale {key} is {factor.item()}. Leave kv_cache out, or mend the checkpoint."
+                    )
+                self.scales_used.add(key)
+        self.parts[name := part_name(attention, which)] = Part(None, lambda _: [factor])
+        return name
+
+    def report_wide(self, names: Iterable[str]) -> None:
+        """`names` are the tensors that the bundle holds in a float type."""
+        checkpoint = self.source.checkpoint
+        if checkpoint and (wide := sorted(name for name in names if checkpoint.is_low_bit(name))):
+            message = "%d low-bit tensors, such as %s, are not used as plain matrices, so they are held in %s."
+            log.warning(message, len(wide), wide[0], self.source.dtype)
+
+    def _rounded(self, matrix: Value, place: Place) -> Packing | None:
+        name, _, recipe = matrix.name.partition("#")
+        if name in self.source.constants or recipe not in ("", "permute"):
+            return None
+        head = self.source.model.get_output_embeddings()
+        is_head = head is not None and self.source.model.get_parameter_or_buffer(name) is head.weight
+        if place != "layer" and not (is_head and self.options.quantize_head):
+            return None
+        assert self.options.quantize is not None
+        packing = replace(packing_for(self.options.quantize, matrix.dim(-1), matrix.dtype), narrow_inputs=True)
+
+        def pieces(part: str, blocks: Blocks) -> Iterable[Tensor | None]:
+            return (round_part(rows, packing, part) for rows in blocks(matrix))
+
+        return self._register(matrix, packing, pieces)
+
+    def _stored(self, matrix: Value, place: Place) -> Packing | None:
+        if (checkpoint := self.source.checkpoint) is None:
+            expected = place == "layer" and not matrix.name.startswith("mtp.")
+            packing = self.source.scheme.guess(matrix.name) if expected else None
+            if packing and packing.format == "fp8" and packing.group >= matrix.dim(-1):
+                packing = replace(packing, group=0)
+            return packing and self._register(matrix, packing, lambda *_: ())
+        if not (groups := checkpoint.low_bit_layers(matrix.name)):
+            return None
+        packings = {layer.packing for group in groups for layer in group}
+        order, smoothing = (self._vector(matrix, groups, kind) for kind in ("order", "smoothing"))
+        if len(packings) > 1 or order is None or smoothing is None:
+            return None
+        packing = replace(packings.pop(), order=order, smoothing=smoothing)
+        return self._register(matrix, packing, lambda part, _: checkpoint.pieces(matrix.name, part))
+
+    def _vector(self, matrix: Value, groups: list[list[Layer]], kind: str) -> str | None:
+        """The name of the matrix's order or smoothing; empty if it has none, and None if its rows disagree."""
+        given = [[getattr(layer, kind) for layer in group] for group in groups]
+        if all(vector is None for group in given for vector in group):
+            return ""
+        neutral = torch.arange(matrix.dim(-1), dtype=torch.int32) if kind == "order" else torch.ones(matrix.dim(-1))
+        table = torch.stack([torch.stack([neutral if v is None else v for v in group]) for group in given])
+        if not torch.equal(table, table[:, :1].expand_as(table)):
+            return None
+        digest = hashlib.sha256(table[:, 0].numpy().tobytes() + repr(matrix.shape[:-2]).encode()).digest()
+        name = self._vectors.setdefault(digest, part_name(matrix.name, kind))
+        self.parts.setdefault(name, Part(matrix, lambda _: [table[:, 0]]))
+        return name
+
+    def _register(self, matrix: Value, packing: Packing, pieces: Callable[..., Iterable[Tensor | None]]) -> Packing:
+        random = self.options.random_weights
+        for part in PARTS:
+            self.parts[part_name(matrix.name, part)] = Part(matrix, None if random else partial(pieces, part))
+        if random:  # these factors make a product keep the size of its input
+            terms = packing.group if packing.group and packing.scale_dtype is not DType.I32 else matrix.dim(-1)
+            factors = torch.full(matrix.type.concrete()[:-1], terms**-0.5 / RANDOM_SIZE[packing.format])
+            self.parts[part_name(matrix.name, "factors")] = Part(matrix, lambda _: [factors])
+        return packing

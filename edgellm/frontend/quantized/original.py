@@ -1,0 +1,100 @@
+"""The PyTorch model that a low-bit bundle is held to, and the faults that a checkpoint's scales can have."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from edgellm.frontend import skeleton
+from edgellm.frontend.quantized.rounding import packing_for, rounded
+from edgellm.frontend.source import Source
+from edgellm.ir import DType
+from edgellm.ir.packing import FORMATS
+from edgellm.options import Options
+from edgellm.reference.packed import nearest
+
+PLAUSIBLE = (1e-6, 1e4)  # of a trained matrix's largest weight
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """What a bundle rounds, to be done to an eager model."""
+
+    weights: Mapping[str, str]  # the format of each matrix, by its name in the IR
+    dtype: DType
+    inputs: Mapping[str, str] = field(default_factory=dict)  # the same, for the matrices whose input is rounded
+    caches: Mapping[str, float] = field(default_factory=dict)  # the factor of each, by its name in the IR
+
+    def apply(self, model: Any) -> Any:
+        """Returns the cache to run the model with, if it needs one."""
+        tensors, head = skeleton.tensors_of(model), model.get_output_embeddings()
+        for name in dict.fromkeys([*self.weights, *self.inputs]):
+            path, _, transposed = name.partition("#")
+            if (weight := tensors.get(path)) is None:  # the MTP head's
+                continue
+            owner, _, leaf = path.rpartition(".")
+            module = head if weight is head.weight else model.get_submodule(owner)  # a tied embedding stays as it is
+            if name in self.weights:
+                rows = weight.detach().mT if transposed else weight.detach()
+                rows = rounded(rows, packing_for(self.weights[name], rows.shape[-1], self.dtype)).to(weight.dtype)
+                setattr(module, leaf, nn.Parameter(rows.mT.contiguous() if transposed else rows))
+            if name in self.inputs and weight.ndim == 2:
+                module.register_forward_pre_hook(partial(_round_input, self.inputs[name]))
+        return self._cache(model) if self.caches else None
+
+    def _cache(self, model: Any) -> Any:
+        layers = {name: next(int(step) for step in name.split(".") if step.isdigit()) for name in self.caches}
+        factors = {(layers[name], name[-1]): factor for name, factor in self.caches.items()}
+        cache = DynamicCache(config=model.config)
+        original = cache.update
+
+        def update(keys: Tensor, values: Tensor, layer: int, *args: Any, **kwargs: Any) -> Any:
+            pairs = ((keys, factors[layer, "k"]), (values, factors[layer, "v"]))
+            return original(
+                *((nearest(x / unit, "fp8") * unit).to(x.dtype) for x, unit in pairs), layer, *args, **kwargs
+            )
+
+        cache.update = update
+        return cache
+
+
+def _round_input(format: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+    x = arguments[0].float()
+    span = FORMATS[format].largest * (FORMATS["fp8"].largest if format == "nvfp4" else 1)
+    unit = x.abs().amax(-1, keepdim=True).clamp_min(1e-20) / span
+    return (nearest(x / unit, format) * unit).to(arguments[0].dtype)
+
+
+def dequantized_model(name: str, dtype: str, trust_remote_code: bool) -> Any:
+    source = _opened(name, dtype, trust_remote_code)
+    tensors = skeleton.tensors_of(source.model)
+    saved = {name: tensors[name] for name in source.model.state_dict()}
+    source.bind(saved)
+    for name, tensor in saved.items():
+        values = source.tensor(name).to(tensor.dtype)
+        skeleton.assign(source.model, name, nn.Parameter(values, False) if isinstance(tensor, nn.Parameter) else values)
+    return source.model
+
+
+def scale_fault(name: str, trust_remote_code: bool) -> str:
+    """What is wrong with the first low-bit matrix that no training could have given; empty if there is none."""
+    checkpoint = _opened(name, "float32", trust_remote_code).checkpoint
+    for layer in checkpoint.layers.values() if checkpoint else ():
+        largest = layer.dense().abs().max().item()
+        if not torch.tensor(largest).isfinite():
+            return f"{layer.name} has scales or codes that are not finite"
+        if largest > PLAUSIBLE[1] or (largest < PLAUSIBLE[0] and not layer.is_blank):
+            return f"{layer.name} has absurd scales, which make its largest weight {largest:.3g}"
+    return ""
+
+
+def _opened(name: str, dtype: str, trust_remote_code: bool) -> Source:
+    source = Source(name, Options(dtype, trust_remote_code=trust_remote_code))
+    source.open_weights(fetch=True)
+    return source
