@@ -161,7 +161,8 @@ def modelopt_format(encode, algo, kv_scales=False, in_config=True, **more):
 
     def describe(quantized, floats):
         producer = {"producer": {"name": "modelopt", "version": "0.49.0"}}
-        layers = {"quantized_layers": {n: mixed_algo(n) for n in quantized}} if algo == "MIXED_PRECISION" else {}
+        modules = [re.sub(r"(?<=\.experts)\..*", "", name) for name in quantized]  # a layer's experts are one entry
+        layers = {"quantized_layers": {n: mixed_algo(n) for n in modules}} if algo == "MIXED_PRECISION" else {}
         own = {"quant_algo": algo, "kv_cache_quant_algo": "FP8" if kv_scales else None, "exclude_modules": floats}
         files = {"hf_quant_config.json": producer | {"quantization": own | layers | more}}
         fp8 = {"dynamic": False, "num_bits": 8, "type": "float"}
