@@ -1,0 +1,98 @@
+"""An image, however it was given, as upright 8-bit RGB. Nothing is ever fetched."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from edgellm.errors import EdgeLLMError, first_line
+from edgellm.options import MAX_ASPECT
+
+_WAYS = "Give a path, a PIL image, an array, a file's bytes or a data: URL."
+
+
+def read_image(source: Any, name: str) -> Image.Image:
+    """`name` is what a refusal calls it."""
+    try:
+        if isinstance(source, Image.Image):
+            return _rgb(source)
+        if hasattr(source, "__array__"):
+            return _rgb(Image.fromarray(_eight_bits(_channels_last(np.asarray(source)))))
+        with Image.open(_file(source)) as image:
+            return _rgb(image)
+    except UnidentifiedImageError as error:
+        raise EdgeLLMError(f"Cannot read {name}: Pillow knows no such format. Save it as PNG or JPEG.") from error
+    except Image.DecompressionBombError as error:
+        raise EdgeLLMError(f"Cannot read {name}: it has too many pixels to decode. Scale it down first.") from error
+    except _Refusal as error:
+        raise EdgeLLMError(f"Cannot read {name}: {error}") from None
+    except Exception as error:  # a decoder may raise anything
+        raise EdgeLLMError(f"Cannot read {name}: {first_line(error)}. Check that it is there and whole.") from error
+
+
+class _Refusal(Exception):
+    """A cause and the way out, which lack only the image's name."""
+
+
+def _file(source: Any) -> Any:
+    if isinstance(source, bytes | bytearray | memoryview):
+        return io.BytesIO(source)
+    if hasattr(source, "read"):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        raise _Refusal(f"it is of type {type(source).__name__}. {_WAYS}")
+    text = os.fspath(source)
+    if text[:5].lower() == "data:":
+        header, _, body = text.partition(",")
+        data = unquote_to_bytes(body)
+        return io.BytesIO(base64.b64decode(data + b"==") if header.lower().endswith(";base64") else data)
+    if text[:7].lower() == "file://" and (url := urlsplit(text)).netloc in ("", "localhost"):
+        return Path(unquote(url.path))
+    if re.match(r"\w[\w+.-]*://", text):
+        raise _Refusal("it is a URL, and edgellm fetches none. Download it, and give its path or its bytes.")
+    return Path(text).expanduser()
+
+
+def _rgb(image: Image.Image) -> Image.Image:
+    if not min(image.size) or max(image.size) > MAX_ASPECT * min(image.size):
+        raise _Refusal(
+            f"it is {image.width:,} by {image.height:,} pixels. Crop or pad it, so that no side is 0 or over "
+            f"{MAX_ASPECT} times the other."
+        )
+    image = ImageOps.exif_transpose(image)
+    if image.mode[0] in "IF":  # `convert` would clip these to white
+        image = Image.fromarray(_eight_bits(np.asarray(image)))
+    if image.has_transparency_data:  # the colour under a clear pixel is arbitrary, and often that of the drawing
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _channels_last(array: NDArray[Any]) -> NDArray[Any]:
+    if array.ndim == 3 and array.shape[2] > 4 and array.shape[0] in (1, 3, 4):
+        array = array.transpose(1, 2, 0)
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if array.ndim not in (2, 3) or array.shape[2:] not in ((), (3,), (4,)) or not array.size:
+        raise _Refusal(f"the array has shape {list(array.shape)}. Give one image, as [height, width, channels].")
+    return array
+
+
+def _eight_bits(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """uint8 and uint16 have their own white. For other types it is the first usual value that no pixel exceeds."""
+    if array.dtype == np.uint8:
+        return array
+    sixteen = (array.dtype.kind, array.itemsize) == ("u", 2)
+    usual = [65535] if sixteen else [255, 65535] if array.dtype.kind in "iu" else [1, 255]
+    whites = [white for white in usual if array.max() <= white]
+    if not whites or array.min() < 0:
+        raise _Refusal(f"its values run from {array.min()} to {array.max()}. Give pixels from 0 to 255, not normalised.")
+    return np.rint(array.astype(np.float32) * (255 / whites[0])).astype(np.uint8)
