@@ -3,7 +3,7 @@
 image_end[B]             the place after the last image. The next two are read only before it
 image_rows[B, S, width]  what stands for the embedding of each image token
 image_shift[B, S, 3]     each token's time, row and column, less its place
-text_shift[B]            the one shift of every token from `image_end` on
+image_text_shift[B]      the one shift of every token from `image_end` on
 
 A decode step is past `image_end`, so none of them changes between tokens, and an image token that the model generates
 is a token like any other.
@@ -36,7 +36,7 @@ def step_inputs(merges: Merges | None, sequences: Iterable[int]) -> dict[str, ND
     own = [(merges or {}).get(sequence) for sequence in sequences]
     return {
         "image_end": np.array([len(merge.rows) if merge else 0 for merge in own], np.int32),
-        "text_shift": np.array([merge.text_shift if merge else 0 for merge in own], np.int32),
+        "image_text_shift": np.array([merge.text_shift if merge else 0 for merge in own], np.int32),
     }
 
 

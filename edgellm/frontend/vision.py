@@ -74,7 +74,8 @@ class Tower(nn.Module):
         return rows.to(self.model.get_input_embeddings().weight.dtype)
 
 
-def trace_tower(source: Source, settings: Mapping[str, Any]) -> Graph:
+def trace_tower(source: Source) -> Graph:
+    settings = source.images
     merged, values = settings["merge_size"] ** 2, 3 * settings["temporal_patch_size"] * settings["patch_size"] ** 2
     inputs: dict[str, tuple[str, tuple[int, ...], torch.dtype]] = {  # the first axis, the others, and the type
         "patches": ("image_tokens", (merged, values), torch.float32),

@@ -11,7 +11,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from edgellm.errors import CheckpointError, UnsupportedError, first_line
-from edgellm.options import MAX_ASPECT
+from edgellm.options import DEFAULT_IMAGE_TOKENS, MAX_ASPECT, Options
 
 _BICUBIC = 3  # Pillow's number for it
 _QWEN2 = {"min_pixels": 56**2, "max_pixels": 3584**2, "image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}
@@ -35,8 +35,9 @@ def needs_whole_model(config: Any) -> bool:
     return has_tower(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
 
 
-def includes_tower(config: Any, asked: bool | None) -> bool:
+def includes_tower(config: Any, options: Options) -> bool:
     """By default, a checkpoint that is also a plain language model is compiled as one."""
+    asked = True if options.vision is None and options.max_image_tokens else options.vision
     if asked and not has_tower(config):
         raise UnsupportedError(
             f"A {config.model_type} model has no vision tower that edgellm compiles. Those of {', '.join(PUBLISHED)} "
@@ -57,8 +58,11 @@ def _layout(config: Any) -> dict[str, int]:
     }
 
 
-def image_settings(config: Any, folder: Path | None, max_tokens: int) -> dict[str, Any]:
-    """Plain JSON. "max_tokens" is the most that one image becomes: `max_tokens`, or the checkpoint's own limit."""
+def image_settings(config: Any, folder: Path | None, options: Options, context: int) -> dict[str, Any]:
+    """The manifest's task; empty if the tower is left out. "max_tokens" is the most that one image becomes."""
+    if not includes_tower(config, options):
+        return {}
+    max_tokens = min(options.max_image_tokens or DEFAULT_IMAGE_TOKENS, context)
     stored = _read(folder, "processor_config.json").get("image_processor") or _read(folder, "preprocessor_config.json")
     layout = _layout(config)
     try:
@@ -97,9 +101,10 @@ def image_settings(config: Any, folder: Path | None, max_tokens: int) -> dict[st
         ) from error
 
 
-def processor_template(folder: Path | None) -> str | None:
-    """The chat template that a processor prefers, in an older file that tokenizers do not read."""
-    return _read(folder, "chat_template.json").get("chat_template")
+def processor_template(folder: Path | None) -> dict[str, Any]:
+    """As a tokenizer's argument: the chat template that a processor prefers, in a file that tokenizers do not read."""
+    template = _read(folder, "chat_template.json").get("chat_template")
+    return {"chat_template": template} if template else {}
 
 
 def _most_windows(tokens: int, side: int) -> int:

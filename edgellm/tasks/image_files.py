@@ -94,5 +94,7 @@ def _eight_bits(array: NDArray[Any]) -> NDArray[np.uint8]:
     usual = [65535] if sixteen else [255, 65535] if array.dtype.kind in "iu" else [1, 255]
     whites = [white for white in usual if array.max() <= white]
     if not whites or array.min() < 0:
-        raise _Refusal(f"its values run from {array.min()} to {array.max()}. Give pixels from 0 to 255, not normalised.")
-    return np.rint(array.astype(np.float32) * (255 / whites[0])).astype(np.uint8)
+        raise _Refusal(
+            f"its values run from {array.min()} to {array.max()}. Give pixels from 0 to 255, not normalised."
+        )
+    return np.asarray(np.rint(array.astype(np.float32) * (255 / whites[0])), np.uint8)

@@ -47,7 +47,7 @@ def has_media(prompt: Any) -> bool:
     return any(_is_image(part) or _other_medium(part) for message in messages for part in _parts(message))
 
 
-def encode_images(messages: Sequence[Any], tokenizer: Any, settings: Settings, context: int) -> ImagePrompt:
+def encode_images(messages: Any, tokenizer: Any, settings: Settings, context: int) -> ImagePrompt:
     """For messages that `has_media`. `settings` is the manifest's task."""
     bare = [_without_images(message) for message in messages]
     if "image_token" not in settings:
