@@ -171,10 +171,19 @@ def test_run_shows_images_once_or_with_the_first_message_of_a_chat(compiled, tmp
 
 
 @SHARED
-def test_verify_reads_the_whole_model_and_a_standalone_engine_is_refused(compiled):
-    model = compiled("qwen2.5-vl")
+def test_verify_names_a_tower_that_differs(compiled, tmp_path):
+    model, other = compiled("qwen2.5-vl"), tiny_vision.model("qwen2.5-vl")
     verdict = verify_model(model, None, False, lambda _: None)
-    assert (len(verdict.comparisons), verdict.first_difference) == (4, None)
+    assert (len(verdict.comparisons), verdict.first_difference) == (5, None)
+    other.model.visual.blocks[1].norm1.weight.data *= 1.1
+    assert (
+        verify_model(model, str(tiny_vision.save(other, tmp_path)), False, lambda _: None).first_difference == "tower"
+    )
+
+
+@SHARED
+def test_a_standalone_engine_with_a_tower_is_refused(compiled):
+    model = compiled("qwen2.5-vl")
     with pytest.raises(edgellm.EdgeLLMError, match="vision=False"):
         write_standalone(model.bundle, SimpleNamespace(engines="built"), "auto", model.bundle.path / "x", print)
 

@@ -62,6 +62,18 @@ def tower_inputs(image: Image.Image, settings: Settings) -> tuple[dict[str, NDAr
     return inputs | {name: _padded(array, tokens) for name, array in by_token.items()}, sizes
 
 
+def stock_inputs(image: Image.Image, settings: Settings) -> tuple[NDArray[Any], NDArray[Any]]:
+    """What the stock tower takes for a fitted image: its patches, and their number in time, height and width."""
+    patches, size = _patches(image, settings), settings["patch_size"]
+    return patches.reshape(-1, patches.shape[2]), np.array([[1, image.height // size, image.width // size]])
+
+
+def sample_image(settings: Settings) -> Image.Image:
+    """A fitted image for checks, with detail everywhere and windows of several sizes."""
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 36, 3), np.uint8))
+    return noise.resize(fitted_size((9 * _token_side(settings), 6 * _token_side(settings)), settings))
+
+
 def _rung(tokens: int, most: int) -> int:
     """The tower runs at few sizes, since TensorRT prepares each anew: 16, 24, 32, 48, 64 and so on."""
     step = max(1 << (tokens - 1).bit_length() >> 2, 8)
