@@ -5,6 +5,7 @@ import io
 from dataclasses import replace
 from types import SimpleNamespace
 
+import mtp
 import pytest
 import tiny
 import tiny_vision
@@ -205,6 +206,20 @@ def test_a_loaded_model_compiles_without_its_tower_and_then_refuses_images(no_bu
     assert not any("visual" in name or "image" in name for name in model.module.inputs("weight", "input"))
     with pytest.raises(edgellm.EdgeLLMError, match="vision=True"):
         model.generate(ONE)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_speculation_keeps_the_tokens_and_quantize_leaves_the_tower_as_it_is(device, tmp_path, no_builds):
+    stock = original("qwen3.5")
+    mtp.add_to(tiny_vision.save(stock, tmp_path), mtp.make_head(stock.model.language_model))
+    options = SHAPE | {"max_batch": 2, "speculate": 2, "quantize": "fp8", "activations": "float"}
+    model = edgellm.compile(tmp_path, "sm110" if device == "cpu" else "auto", device=device, **options)
+    drafted, plain = model.generate(TWO, 8), model.generate_batch([TWO, ONE], 8)[0]
+    assert (drafted.tokens, plain.stats.rounds) == (plain.tokens, 0)
+    assert drafted.stats.rounds
+    assert model.manifest.packed
+    assert not any("visual" in name for name in model.manifest.packed)
+    assert verify_model(model, None, False, lambda _: None).first_difference is None
 
 
 @pytest.mark.gpu

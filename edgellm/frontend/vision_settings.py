@@ -13,6 +13,7 @@ from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from edgellm.errors import CheckpointError, UnsupportedError, first_line
 from edgellm.options import DEFAULT_IMAGE_TOKENS, MAX_ASPECT, Options
 
+TOWER = "model.visual."  # what the names of its weights start with
 _BICUBIC = 3  # Pillow's number for it
 _QWEN2 = {"min_pixels": 56**2, "max_pixels": 3584**2, "image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}
 _QWEN3 = {"min_pixels": 256**2, "max_pixels": 4096**2, "image_mean": 0.5, "image_std": 0.5}
