@@ -47,6 +47,8 @@ def compile(  # type: ignore[misc]
     quantize_head: bool = False,
     activations: str = "auto",
     kv_cache: str | None = None,
+    vision: bool | None = None,
+    max_image_tokens: int | None = None,
 ) -> Any:
     """Compile a language model, or any module that comes with `example_inputs`. docs/api.md explains each option.
 
@@ -70,6 +72,8 @@ def compile(  # type: ignore[misc]
         activations,
         kv_cache,
         speculate or 0,
+        vision=vision,
+        max_image_tokens=max_image_tokens,
     )
     where = find_destination(target, jetpack, device)
     if example_inputs is not None:

@@ -30,6 +30,7 @@ from edgellm.runtime.session import GpuSession
 from edgellm.sampling import Sampling
 from edgellm.session import Session
 from edgellm.tasks.generate import Generation, Limits, Piece, Request, SharedSession, generate
+from edgellm.tasks.images import encode_images, has_media
 from edgellm.tasks.text import Prompt, check_tokens, encode, needs_tokenizer
 
 log = logging.getLogger("edgellm")
@@ -149,9 +150,14 @@ class Model:
         if max_new_tokens is not None:
             check_integer("max_new_tokens", max_new_tokens, 0, 2**63)
         limits = Limits(context, context if max_new_tokens is None else max_new_tokens, set(stop_tokens), stops)
-        encoded = [encode(prompt, self.tokenizer, raw) if needs_tokenizer(prompt) else prompt for prompt in prompts]
-        requests = [Request(check_tokens(ids, self.vocabulary, context), limits, self.tokenizer) for ids in encoded]
-        return requests, Sampling(**settings)
+        return [self._request(prompt, limits, raw) for prompt in prompts], Sampling(**settings)
+
+    def _request(self, prompt: Prompt, limits: Limits, raw: bool) -> Request:
+        images = (
+            encode_images(prompt, self.tokenizer, self.manifest.task, limits.context) if has_media(prompt) else None
+        )
+        ids = images.tokens if images else encode(prompt, self.tokenizer, raw) if needs_tokenizer(prompt) else prompt
+        return Request(check_tokens(ids, self.vocabulary, limits.context), limits, self.tokenizer, images)
 
 
 def check_device(device: str) -> None:

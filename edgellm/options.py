@@ -14,6 +14,8 @@ PREFILL_CHUNK = 512
 MAX_BATCH = 256
 MAX_LAYERS = 1024
 MAX_DRAFTS = 7  # with the token before them, the rows that the product kernels take
+DEFAULT_IMAGE_TOKENS, MAX_IMAGE_TOKENS = 1280, 16384
+MAX_ASPECT = 200  # of an image's sides
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,8 @@ class Options:
     activations: str = "auto"
     kv_cache: str | None = None
     speculate: int = 0
+    vision: bool | None = None  # whether to include the checkpoint's vision tower
+    max_image_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if self.dtype is not None:  # it may be a torch.dtype
@@ -51,6 +55,10 @@ class Options:
         check_integer("prefill_chunk", self.prefill_chunk, 2, 4096)
         if self.max_context is not None:
             check_integer("max_context", self.max_context, 2, 2**24)
+        if not isinstance(self.vision, bool | None):
+            raise EdgeLLMError(f"vision must be True, False or None, not {self.vision!r}.")
+        if self.max_image_tokens is not None:
+            check_integer("max_image_tokens", self.max_image_tokens, 4, MAX_IMAGE_TOKENS)
         if self.memory is not None and not self.memory > 0:
             raise EdgeLLMError(f"memory must be a positive number of GiB, not {self.memory!r}.")
 

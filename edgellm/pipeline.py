@@ -17,6 +17,7 @@ from edgellm.frontend.export import refusing
 from edgellm.frontend.quantized.choice import LowBits
 from edgellm.frontend.source import Source
 from edgellm.frontend.trace import refusal, trace
+from edgellm.frontend.vision import trace_tower
 from edgellm.frontend.weights import Weights
 from edgellm.ir import Module
 from edgellm.kernels.nvrtc import compile_kernel, cubin_key
@@ -52,6 +53,8 @@ class Analysis:
 def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
     progress("Tracing the model")
     module, options = trace(source), source.options
+    if source.images:
+        module.graphs["tower"] = trace_tower(source)
     link = "plugin" if options.link == "plugin" else "split"
     low_bits = LowBits(source)
     packings = low_bits.choose if low_bits.wanted else None
@@ -75,6 +78,7 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
         quantize=options.quantize or "",
         packed={name: packing.format for name, packing in low_bits.packings.items()},
         rounded_inputs=[name for name, packing in low_bits.packings.items() if packing.narrow_inputs],
+        task=source.images,
     )
     return Analysis(source, module, plan, manifest, low_bits)
 

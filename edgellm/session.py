@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 from numpy.typing import NDArray
 
+from edgellm.machine import Machine
+from edgellm.merging import Merges
 from edgellm.sampling import Sampling
 
 Observer = Callable[[str, NDArray[Any]], None]  # is told a layer's path, and one of its results
@@ -21,11 +23,21 @@ class Round(list[int]):
 
 
 class Session(Protocol):
-    def decode(self, prompts: Sequence[list[int]], sampling: Sampling, steps: int) -> Iterator[list[int]]:
+    @property
+    def machine(self) -> Machine:
+        """Runs the bundle's other programs."""
+
+    def decode(
+        self, prompts: Sequence[list[int]], sampling: Sampling, steps: int, merges: Merges | None = None
+    ) -> Iterator[list[int]]:
         """The next token of each prompt, `steps` times. It owns the model's state until another call starts."""
 
     def logits(
-        self, texts: Sequence[list[int]], stepwise: int = 0, observe: Observer | None = None
+        self,
+        texts: Sequence[list[int]],
+        stepwise: int = 0,
+        observe: Observer | None = None,
+        merges: Merges | None = None,
     ) -> list[NDArray[Any]]:
         """The logits after every token of each text. The last `stepwise` of each are fed as batched decode steps.
 

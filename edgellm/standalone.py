@@ -46,6 +46,8 @@ def write_standalone(
     """Returns the description."""
     manifest, module = stored.manifest, stored.module()
     check_standalone(where, link, bool(manifest.packed), manifest.speculate)
+    if "tower" in module.graphs:
+        raise EdgeLLMError("A standalone engine takes text only. Compile the model with vision=False (--no-vision).")
     with replacing(path) as folder:
         if manifest.signature:
             network, names, state = _plain(module, manifest.signature)

@@ -17,6 +17,8 @@ from edgellm.frontend.eager import run_eager
 from edgellm.frontend.quantized.original import Rounding, scale_fault
 from edgellm.ir import DType
 from edgellm.model import Model
+from edgellm.tasks.patches import sample_image, stock_inputs
+from edgellm.tasks.tower import run_tower
 
 FLOAT32_LIMIT = 1e-4
 TOKENS, DECODE_STEPS = 96, 24
@@ -42,13 +44,13 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Verdict:
-    comparisons: list[Comparison]  # each layer, then the logits of prefill and of decode
+    comparisons: list[Comparison]  # any tower, each layer, then the logits of prefill and of decode
     checkpoint_fault: str
 
     @property
     def first_difference(self) -> str | None:
-        """The logits decide whether there is one. The layers say where it starts."""
-        if all(each.passed for each in self.comparisons[-2:]):
+        """The tower and the logits decide whether there is one. The layers say where it starts."""
+        if all(each.passed for each in self.comparisons if each.name in ("tower", "prefill logits", "decode logits")):
             return None
         return next(each.name for each in self.comparisons if not each.passed)
 
@@ -78,13 +80,16 @@ def verify_model(model: Model, source: str | None, trust_remote_code: bool, prog
         progress("Checking the scales")
         if fault := scale_fault(source, trust_remote_code):
             return Verdict([], fault)
+    image = stock_inputs(sample_image(manifest.task), manifest.task) if "tower" in model.module.graphs else ()
     progress("Running PyTorch")
     weights, everything = _roundings(model)
-    exact = run_eager(source, "float32", tokens, layers, trust_remote_code, weights)
+    exact = run_eager(source, "float32", tokens, layers, trust_remote_code, weights, image)
     if exact["logits"].shape[1] != model.vocabulary:
         raise EdgeLLMError(f"{source} has another vocabulary, so it is not the model that this bundle was made from.")
     lossless = manifest.dtype == "float32" and everything == weights
-    rounded = None if lossless else run_eager(source, manifest.dtype, tokens, layers, trust_remote_code, everything)
+    rounded = (
+        None if lossless else run_eager(source, manifest.dtype, tokens, layers, trust_remote_code, everything, image)
+    )
     progress("Running the bundle")
     return Verdict(_compare(model, tokens, exact, rounded), _fault(exact, tokens if model.tokenizer else None))
 
@@ -114,8 +119,11 @@ def _compare(model: Model, tokens: list[int], exact: Results, rounded: Results |
     shared, stepwise = model.start(), min(DECODE_STEPS, len(tokens) // 2)
     with shared.lock:
         (logits,), cut = shared.take(None).logits([tokens], stepwise, observe), len(tokens) - stepwise
+        settings, session = model.manifest.task, shared.session
+        towers = [run_tower(session.machine, sample_image(settings), settings)] if "tower" in exact else []
     layers = {layer: np.concatenate(parts) for layer, parts in chunks.items()}
-    cases = [(layer, layer, result, slice(cut)) for layer, result in layers.items() if len(result) == cut]
+    cases = [("tower", "tower", result, slice(None)) for result in towers]
+    cases += [(layer, layer, result, slice(cut)) for layer, result in layers.items() if len(result) == cut]
     cases += [("prefill logits", "logits", logits, slice(cut)), ("decode logits", "logits", logits, slice(cut, None))]
     return [
         Comparison(

@@ -15,6 +15,8 @@ def check(
     prefill_chunk: flags.PrefillChunk = PREFILL_CHUNK,
     memory: flags.Memory = None,
     trust_remote_code: flags.TrustRemoteCode = False,
+    vision: flags.Vision = None,
+    max_image_tokens: flags.MaxImageTokens = None,
     as_json: flags.Json = False,
     quantize: flags.Quantize = None,
     speculate: flags.Speculate = 0,
@@ -38,6 +40,8 @@ def check(
         activations,
         kv_cache,
         speculate,
+        vision=vision,
+        max_image_tokens=max_image_tokens,
     )
     with progress() as tell:
         from edgellm.describe import describe

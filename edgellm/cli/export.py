@@ -25,6 +25,8 @@ def export(
     prefill_chunk: flags.PrefillChunk = PREFILL_CHUNK,
     memory: flags.Memory = None,
     trust_remote_code: flags.TrustRemoteCode = False,
+    vision: flags.Vision = None,
+    max_image_tokens: flags.MaxImageTokens = None,
     jetpack: flags.JetPack = None,
     standalone: Annotated[bool, Option("--standalone", help="Write one engine with its weights inside.")] = False,
     as_json: flags.Json = False,
@@ -48,6 +50,8 @@ def export(
         activations,
         kv_cache,
         speculate,
+        vision=vision,
+        max_image_tokens=max_image_tokens,
     )
     with progress() as tell:
         from edgellm import pipeline

@@ -23,5 +23,9 @@ QuantizeHead = Annotated[bool, Option("--quantize-head", help="Round the output 
 Activations = Annotated[str, Option(help="Inputs of FP8 and NVFP4 products in prefill: auto, float or rounded.")]
 KvCache = Annotated[str | None, Option(help="fp8, to halve the KV cache.")]
 Speculate = Annotated[int, Option(help="Tokens that the checkpoint's MTP head drafts a step.")]
+Vision = Annotated[
+    bool | None, Option("--vision/--no-vision", help="Include the vision tower. The default depends on the model.")
+]
+MaxImageTokens = Annotated[int | None, Option(help="A larger image is scaled down to this. The default is 1280.")]
 Device = Annotated[str, Option(help="cuda, or cpu to run the same IR on the reference.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -29,6 +30,7 @@ def run(
     seed: int | None = None,
     stop: Annotated[list[str] | None, Option(help="Stop before this text. May be repeated.")] = None,
     raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
+    image: Annotated[list[str] | None, Option(help="A file to show the model. May be repeated.")] = None,
     target: flags.Target = "auto",
     dtype: flags.DType = None,
     max_context: flags.MaxContext = None,
@@ -39,6 +41,7 @@ def run(
     quantize_head: flags.QuantizeHead = False,
     activations: flags.Activations = "auto",
     kv_cache: flags.KvCache = None,
+    max_image_tokens: flags.MaxImageTokens = None,
 ) -> None:
     """Answer a prompt, or hold a chat."""
     options = Options(
@@ -51,19 +54,34 @@ def run(
         activations=activations,
         kv_cache=kv_cache,
         speculate=speculate,
+        max_image_tokens=max_image_tokens,
     )
-    loaded = open_model(model, target, options, device)
+    shown = _image_parts(image, raw) if image else []
+    loaded = open_model(model, target, options, device, vision=bool(shown))
     settings = {
         **{"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p},
         **{"repetition_penalty": repetition_penalty, "seed": seed, "stop": stop, "raw": raw},
     }
     if prompt is None:
-        _chat(loaded, settings)
+        _chat(loaded, settings, shown)
     else:
-        _answer(loaded, prompt, settings)
+        _answer(loaded, [_turn(prompt, shown)] if shown else prompt, settings)
 
 
-def open_model(name: str, target: str, options: Options, device: str) -> Model:
+def _image_parts(paths: list[str], raw: bool) -> list[Any]:
+    """Read now, so that a bad file is refused before a long compile."""
+    from edgellm.tasks.image_files import read_image
+
+    if raw:
+        raise EdgeLLMError("The chat template is what places an image in the prompt. Leave out --raw.")
+    return [{"type": "image", "image": read_image(path, path)} for path in paths]
+
+
+def _turn(text: str, shown: list[Any]) -> dict[str, Any]:
+    return {"role": "user", "content": [*shown, {"type": "text", "text": text}] if shown else text}
+
+
+def open_model(name: str, target: str, options: Options, device: str, vision: bool = False) -> Model:
     with progress() as tell:
         from edgellm.bundle import MANIFEST
         from edgellm.destination import find_destination
@@ -75,6 +93,7 @@ def open_model(name: str, target: str, options: Options, device: str) -> Model:
                 raise EdgeLLMError(f"{name} is compiled already. To change how, run `edgellm export` again.")
             tell("Loading")
             return load_language_model(Path(name), device)
+        options = replace(options, vision=True) if vision else options
         model = compile_model(name, find_destination(target, None, device), options, tell)
         tell("Loading")
         model.start()
@@ -97,11 +116,11 @@ def _answer(model: Model, prompt: Any, settings: dict[str, Any]) -> str:
     return "" if piece is None else piece.generation.text
 
 
-def _chat(model: Model, settings: dict[str, Any]) -> None:
-    """A model with no chat template continues each line on its own."""
+def _chat(model: Model, settings: dict[str, Any], shown: list[Any]) -> None:
+    """A model with no chat template continues each line on its own. Images go with a chat's first message."""
     if model.tokenizer is None:
         raise EdgeLLMError("This model came with no tokenizer, so it takes token ids, from Python.")
-    messages: list[dict[str, str]] = []
+    messages: list[dict[str, Any]] = []
     chatting, terminal = model.tokenizer.chat_template and not settings["raw"], sys.stdin.isatty()
     if terminal:
         print("Type a message. /new starts again, and Ctrl-D ends.", file=sys.stderr)
@@ -113,9 +132,9 @@ def _chat(model: Model, settings: dict[str, Any]) -> None:
         if line == "/new":
             messages = []
         elif line:
-            asked = [*messages, {"role": "user", "content": line}]
+            asked = [*messages, _turn(line, [] if messages else shown)]
             try:
-                answer = _answer(model, asked if chatting else line, settings)
+                answer = _answer(model, asked if chatting or shown else line, settings)
             except EdgeLLMError as error:
                 if not terminal:
                     raise

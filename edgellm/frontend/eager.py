@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from edgellm.errors import CheckpointError, first_line
 from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, locate, tidied
 from edgellm.frontend.quantized.original import Rounding, dequantized_model
 from edgellm.frontend.quantized.scheme import read_scheme
+from edgellm.frontend.vision_settings import has_tower
 
 
 def run_eager(
@@ -22,15 +23,18 @@ def run_eager(
     layers: Sequence[str],
     trust_remote_code: bool,
     rounding: Rounding | None = None,
+    image: Sequence[NDArray[Any]] = (),
 ) -> dict[str, NDArray[Any]]:
-    """The output of each of `layers`, and the "logits", with one row for each token."""
+    """The output of each of `layers`, and the "logits", with one row for each token. An `image` adds "tower"."""
     results: dict[str, NDArray[Any]] = {}
     try:
         if read_scheme(path := locate(source, SMALL_FILES + WEIGHT_FILES)).method:
-            model = dequantized_model(source, dtype, trust_remote_code)
+            model = dequantized_model(source, dtype, trust_remote_code, vision=bool(image))
         else:
             with tidied(path) as folder:
-                model = AutoModelForCausalLM.from_pretrained(
+                config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+                whole = has_tower(config) and any(".language_model." in layer for layer in layers)
+                model = (AutoModelForImageTextToText if whole else AutoModelForCausalLM).from_pretrained(
                     folder,
                     dtype=getattr(torch, dtype),
                     attn_implementation="eager",
@@ -51,5 +55,7 @@ def run_eager(
     ids = torch.tensor([tokens])
     with torch.no_grad():
         output = model(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, use_cache=cache is not None)
+        if image:
+            results["tower"] = model.base_model.visual(*map(torch.from_numpy, image)).pooler_output.float().numpy()
     results["logits"] = output.logits[0].float().numpy()
     return results

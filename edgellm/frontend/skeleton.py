@@ -9,16 +9,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from edgellm.errors import UnsupportedError, first_line
+from edgellm.frontend.vision_settings import has_tower
 
 
-def from_config(config: Any, dtype: torch.dtype, trust_remote_code: bool = False) -> Any:
-    """Buffers and vectors get the values that the model's own seeded initialisation gives them."""
+def from_config(config: Any, dtype: torch.dtype, trust_remote_code: bool = False, whole: bool = False) -> Any:
+    """Buffers and vectors get the values that the model's own seeded initialisation gives them.
+
+    The `whole` model has its vision tower.
+    """
+    auto = AutoModelForImageTextToText if whole else AutoModelForCausalLM
     try:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(
+            model = auto.from_config(
                 copy.deepcopy(config), dtype=dtype, attn_implementation="eager", trust_remote_code=trust_remote_code
             )
     except Exception as error:
@@ -50,7 +55,7 @@ def from_model(model: Any, dtype: torch.dtype) -> Any:
     skeleton = copy.deepcopy(model, memo)
     if dtype != model.dtype:
         # `Module.to` would round every buffer, RoPE's frequencies among them. Follow `from_pretrained`.
-        stock = tensors_of(from_config(model.config, dtype))
+        stock = tensors_of(from_config(model.config, dtype, whole=has_tower(model.config)))
 
         def retype(name: str, tensor: Tensor) -> Tensor:
             wanted = stock[name].dtype if name in stock else dtype if tensor.is_floating_point() else tensor.dtype

@@ -18,6 +18,12 @@ from edgellm.frontend import skeleton
 from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, Checkpoint, locate, read_config, tidied
 from edgellm.frontend.draft import attach_head, no_head
 from edgellm.frontend.quantized.scheme import Scheme, read_scheme
+from edgellm.frontend.vision_settings import (
+    image_settings,
+    includes_tower,
+    needs_whole_model,
+    processor_template,
+)
 from edgellm.options import DEFAULT_CONTEXT, DTYPES, Options
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
@@ -54,6 +60,7 @@ class Source:
         self.config = self.model.config.get_text_config(decoder=True)
         self._refuse_rounding_twice(bool(self.scheme.usual or self.scheme.by_layer))
         self.context = self._choose_context()
+        self.images = image_settings(self.model.config, self.folder, options, self.context)
         self.constants: dict[str, torch.Tensor] = {}  # made by the model's code; the trace finds them
         self._stored_as: dict[str, str] = {}
 
@@ -138,8 +145,11 @@ class Source:
     def tokenizer(self) -> Any:
         if self.folder is None or not any((self.folder / name).exists() for name in TOKENIZER_FILES):
             return None
+        template = processor_template(self.folder) if self.images else {}
         try:
-            return AutoTokenizer.from_pretrained(self._view.name, trust_remote_code=self.options.trust_remote_code)
+            return AutoTokenizer.from_pretrained(
+                self._view.name, trust_remote_code=self.options.trust_remote_code, **template
+            )
         except Exception as error:
             raise CheckpointError(
                 f"Cannot read the tokenizer in {self.folder} ({first_line(error)}). Download it again."
@@ -169,7 +179,10 @@ class Source:
         }
 
     def _skeleton(self, config: Any) -> Any:
-        model = skeleton.from_config(config, getattr(torch, self.dtype), self.options.trust_remote_code)
+        if self.options.speculate and needs_whole_model(config):
+            raise no_head(f"{config.model_type} has none, so leave speculate out")
+        whole = includes_tower(config, self.options) or needs_whole_model(config)
+        model = skeleton.from_config(config, getattr(torch, self.dtype), self.options.trust_remote_code, whole)
         if self.options.speculate:
             attach_head(model)
         return model

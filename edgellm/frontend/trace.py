@@ -19,6 +19,7 @@ from edgellm.frontend.guards import Assumptions
 from edgellm.frontend.hooks import Hooks
 from edgellm.frontend.source import Source
 from edgellm.frontend.translate import Translation
+from edgellm.frontend.vision_step import image_examples, merged_arguments
 from edgellm.ir import Graph, Module, Range, symbol
 
 
@@ -38,11 +39,15 @@ class Step(nn.Module):
         own_numbering = any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules())
         self.takes_positions = "position_ids" in arguments and not own_numbering
 
-    def forward(self, tokens: Tensor, past: Tensor, count: Tensor, length: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        self, tokens: Tensor, past: Tensor, count: Tensor, length: Tensor, image: Mapping[str, Tensor]
+    ) -> tuple[Tensor, ...]:
         cache = self.hooks.cache = TracingCache(self.capacity, past, count, length)
         offsets = torch.minimum(torch.arange(tokens.shape[1]), count[:, None] - 1)
         positions = {"position_ids": past[:, None] + offsets} if self.takes_positions else {}
-        logits = self.model(input_ids=tokens.long(), past_key_values=cache, use_cache=True, **positions).logits
+        given = {"input_ids": tokens.long(), **positions}
+        given = merged_arguments(self.model, **given, **image) if image else given
+        logits = self.model(**given, past_key_values=cache, use_cache=True).logits
         if cache.convolving or not cache.updated:
             raise UnsupportedError("state that is kept outside the cache's own methods")
         return logits.float(), *cache.updated.values()
@@ -57,10 +62,12 @@ def trace(source: Source) -> Module:
     # Example sizes of 1 would be specialised.
     example = torch.zeros(min(batch, 2), min(chunk, 3), dtype=torch.int32)
     lengths = [torch.ones(len(example), dtype=torch.int32) for _ in range(3)]
+    by_token, image = by_sequence | {1: dims["tokens"]}, image_examples(source.model, example) if source.images else {}
+    image_shapes = {name: by_token if each.ndim > 1 else by_sequence for name, each in image.items()}
     with tracing(source.model, refusal):
         step = Step(source.model, source.context + source.options.speculate)
         with step.hooks.installed():
-            program = export(step, (example, *lengths), {}, [by_sequence | {1: dims["tokens"]}, *[by_sequence] * 3])
+            program = export(step, (example, *lengths, image), {}, [by_token, *[by_sequence] * 3, image_shapes])
         program = decomposed(program)
     with refusing(source.model, refusal):
         graph = to_graph("body", program, {"tokens": ("batch", "tokens")}, ranges, source.constants, root="model.")

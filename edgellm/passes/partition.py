@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from edgellm.ir import Builder, Graph, Module, Node, Value, symbol
+from edgellm.ir import Builder, Graph, Module, Node, Value
 from edgellm.ir.graph import ancestors
 from edgellm.ir.ops import updates
 from edgellm.ir.printer import fingerprint
 from edgellm.ir.rewrite import copy_nodes, outline
+from edgellm.ir.sizes import as_line
 from edgellm.passes.inline import inline
 
 
@@ -97,12 +98,16 @@ class _Cutter:
         self.ready.update(zip(outputs, engine.outputs, strict=True))
 
     def _size_carriers(self, nodes: list[Node], inputs: list[Value]) -> list[Value]:
-        """A network learns a size from an input that has it as an axis."""
+        """A network learns a size from an input that has it as an axis, or a multiple of it."""
         used = {name for node in nodes for value in (*node.inputs, *node.outputs) for name in value.type.symbols}
         if any(node.op == "size" for node in nodes):
             used |= self.graph.ranges.keys()
-        missing = [name for name in sorted(used) if not any(symbol(name) in value.shape for value in inputs)]
-        return [next(value for value in self.ready if symbol(name) in value.shape) for name in missing]
+        missing = [name for name in sorted(used) if not any(_carries(value, name) for value in inputs)]
+        return [next(value for value in self.ready if _carries(value, name)) for name in missing]
+
+
+def _carries(value: Value, name: str) -> bool:
+    return any(line and line[0] == name for line in map(as_line, value.shape))
 
 
 def _root(value: Value) -> Value:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -13,7 +14,9 @@ from torch import Tensor
 
 from edgellm.bundle import Bundle
 from edgellm.ir import Graph, Module, Node
+from edgellm.merging import Merges, chunk_inputs, step_inputs
 from edgellm.reference.interpreter import run
+from edgellm.reference.machine import ReferenceMachine
 from edgellm.reference.tensors import from_numpy, to_numpy, torch_dtype
 from edgellm.sampling import Sampling, pick
 from edgellm.session import Observer, Round
@@ -26,10 +29,17 @@ class ReferenceSession:
         self.weights = {name: from_numpy(array) for name, array in arrays.items()}
         self.graphs, self.drafts = module.graphs, bundle.manifest.speculate
         self.states = [value for value in self.body.inputs if value.is_state]
+        self.bundle, self.offered = bundle, dict[str, NDArray[Any]]()
 
-    def decode(self, prompts: Sequence[list[int]], sampling: Sampling, steps: int) -> Iterator[list[int]]:
+    @cached_property
+    def machine(self) -> ReferenceMachine:
+        return ReferenceMachine(self.bundle)
+
+    def decode(
+        self, prompts: Sequence[list[int]], sampling: Sampling, steps: int, merges: Merges | None = None
+    ) -> Iterator[list[int]]:
         texts = [list(prompt) for prompt in prompts]
-        states, hidden = self._prefill(texts)
+        states, hidden = self._prefill(texts, merges)
         if self.drafts and len(texts) == 1:
             yield from islice(self._speculate(texts[0], states, hidden[0], sampling), steps)
             return
@@ -44,9 +54,13 @@ class ReferenceSession:
             texts = [[*text[: self.context - 1], max(token, 0)] for text, token in zip(texts, tokens, strict=True)]
 
     def logits(
-        self, texts: Sequence[list[int]], stepwise: int = 0, observe: Observer | None = None
+        self,
+        texts: Sequence[list[int]],
+        stepwise: int = 0,
+        observe: Observer | None = None,
+        merges: Merges | None = None,
     ) -> list[NDArray[Any]]:
-        states, hidden = self._prefill([text[: len(text) - stepwise] for text in texts], observe)
+        states, hidden = self._prefill([text[: len(text) - stepwise] for text in texts], merges, observe)
         for left in reversed(range(stepwise)):
             rows = self._step(states, [text[: len(text) - left] for text in texts])
             hidden = [torch.cat([before, row[None]], 1) for before, row in zip(hidden, rows, strict=True)]
@@ -54,6 +68,7 @@ class ReferenceSession:
 
     def close(self) -> None:
         self.weights = {}
+        vars(self).pop("machine", None)
 
     def _speculate(
         self, text: list[int], states: dict[str, Tensor], hidden: Tensor, sampling: Sampling
@@ -88,15 +103,17 @@ class ReferenceSession:
         return state[:, -1:]
 
     def _prefill(
-        self, texts: Sequence[list[int]], observe: Observer | None = None
+        self, texts: Sequence[list[int]], merges: Merges | None, observe: Observer | None = None
     ) -> tuple[dict[str, Tensor], list[Tensor]]:
         chunk, states, hidden = self.body.ranges["tokens"].max, [], []
-        for text in texts:
-            state, starts = _fresh_state(self.body), range(0, len(text), chunk)
-            hidden.append(
-                torch.cat([self._body(state, [text[n : n + chunk]], [n], [len(text)], observe) for n in starts], 1)
-            )
+        for sequence, text in enumerate(texts):
+            state, rows = _fresh_state(self.body), []
+            for past in range(0, len(text), chunk):
+                self.offered = chunk_inputs(merges, sequence, past, len(tokens := text[past : past + chunk]))
+                rows.append(self._body(state, [tokens], [past], [len(text)], observe))
+            hidden.append(torch.cat(rows, 1))
             states.append(state)
+        self.offered = step_inputs(merges, range(len(texts)))
         return {v.name: torch.cat([state[v.name] for state in states]) for v in self.states}, hidden
 
     def _step(self, states: dict[str, Tensor], texts: Sequence[list[int]]) -> Tensor:
@@ -118,6 +135,9 @@ class ReferenceSession:
 
         given = {"tokens": tokens, "past": past, "count": [len(row) for row in tokens], "length": length}
         inputs = states | {name: torch.tensor(values, dtype=torch.int32) for name, values in given.items()}
+        inputs |= {name: from_numpy(array) for name, array in self.offered.items()}
+        for unread in (v for v in self.body.inputs if v.role == "input" and v.name not in inputs):  # past the images
+            inputs[unread.name] = torch.zeros(*inputs["tokens"].shape, unread.dim(2), dtype=torch_dtype(unread.dtype))
         hidden, *updated = self._run(self.body, inputs, inputs["tokens"], report)
         states.update(zip(list(states), updated, strict=True))
         return hidden

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from edgellm.bundle import Bundle
 from edgellm.ir.sizes import round_up
+from edgellm.merging import Merges, chunk_inputs, step_inputs
 from edgellm.plan import Plan
 from edgellm.runtime.device import Device
 from edgellm.runtime.machine import GpuMachine
@@ -49,10 +50,12 @@ class GpuSession:
     def close(self) -> None:
         self.device.close()
 
-    def decode(self, prompts: Sequence[list[int]], sampling: Sampling, steps: int) -> Iterator[list[int]]:
+    def decode(
+        self, prompts: Sequence[list[int]], sampling: Sampling, steps: int, merges: Merges | None = None
+    ) -> Iterator[list[int]]:
         speculator = self.speculator if len(prompts) == 1 else None
         with self.device.current():
-            for _ in self._prefill(prompts, speculator=speculator):
+            for _ in self._prefill(prompts, merges, speculator=speculator):
                 pass
             self._feed([prompt[-1:] for prompt in prompts], [len(prompt) - 1 for prompt in prompts])
         for tokens in (
@@ -86,12 +89,16 @@ class GpuSession:
             yield self.sampler.picked(n, batch)
 
     def logits(
-        self, texts: Sequence[list[int]], stepwise: int = 0, observe: Observer | None = None
+        self,
+        texts: Sequence[list[int]],
+        stepwise: int = 0,
+        observe: Observer | None = None,
+        merges: Merges | None = None,
     ) -> list[NDArray[Any]]:
         rows: list[list[NDArray[Any]]] = [[] for _ in texts]
         batch, vocabulary = len(texts), self.plan.vocabulary
         with self.device.current():
-            for sequence, count in self._prefill([text[: len(text) - stepwise] for text in texts], observe):
+            for sequence, count in self._prefill([text[: len(text) - stepwise] for text in texts], merges, observe):
                 for first in range(0, count, self.scored_rows):
                     inputs = self.inputs | {"hidden": self.chunk_hidden + first * self.row_bytes}
                     self.executor.run("head_rows", {}, inputs, self.logits_address)
@@ -110,7 +117,11 @@ class GpuSession:
         return results
 
     def _prefill(
-        self, texts: Sequence[list[int]], observe: Observer | None = None, speculator: Speculator | None = None
+        self,
+        texts: Sequence[list[int]],
+        merges: Merges | None,
+        observe: Observer | None = None,
+        speculator: Speculator | None = None,
     ) -> Iterator[tuple[int, int]]:
         """Yields the sequence and the number of real tokens after each chunk.
 
@@ -129,6 +140,7 @@ class GpuSession:
                 tokens = text[past : past + chunk]
                 length = min(padded_length(len(tokens)), chunk, self.plan.context - past)
                 self._feed([tokens + tokens[-1:] * (length - len(tokens))], [past], len(tokens), len(text))
+                self._offer(chunk_inputs(merges, sequence, past, length))
                 run = partial(self.executor.run, "prefill", {"tokens": length}, self.inputs, self.chunk_hidden)
                 if observe:
                     run(partial(_observe_real_rows, observe, len(tokens)))
@@ -143,6 +155,11 @@ class GpuSession:
             for address, size, state in slots if sequence else ():
                 if state.type.symbols:  # the MTP head's cache serves one sequence
                     device.copy(address + sequence * size, address, size)
+        self._offer(step_inputs(merges, range(len(texts))))
+
+    def _offer(self, arrays: dict[str, NDArray[Any]]) -> None:
+        for name in arrays.keys() & self.inputs.keys():
+            self.device.upload(self.inputs[name], arrays[name])
 
     def _feed(self, tokens: list[list[int]], past: list[int], count: int = 1, length: int | None = None) -> None:
         given = {

@@ -12,7 +12,9 @@ from typing import Any
 from edgellm.errors import EdgeLLMError
 from edgellm.sampling import NOT_FINITE, Sampling
 from edgellm.session import Round, Session
+from edgellm.tasks.images import ImagePrompt
 from edgellm.tasks.text import TextStream
+from edgellm.tasks.tower import look
 
 
 @dataclass
@@ -94,8 +96,8 @@ class SharedSession:
 class Request:
     """One prompt and its answer so far."""
 
-    def __init__(self, prompt: list[int], limits: Limits, tokenizer: Any) -> None:
-        self.prompt, self.limits = prompt, limits
+    def __init__(self, prompt: list[int], limits: Limits, tokenizer: Any, images: ImagePrompt | None = None) -> None:
+        self.prompt, self.limits, self.images = prompt, limits, images
         self.text, self.result = TextStream(tokenizer, limits.stop_strings), Generation(Stats(len(prompt)))
         self.result.stats.stop_reason = self._limit_reached()
 
@@ -139,7 +141,9 @@ def generate(shared: SharedSession, requests: Sequence[Request], sampling: Sampl
         with shared.lock:
             if steps is None or shared.owner is not requests:
                 texts = [request.prompt + request.result.tokens for request in requests]
-                steps = shared.take(requests).decode(texts, sampling, max(request.room for request in running))
+                session = shared.take(requests)
+                merges = {n: look(session.machine, r.images) for n, r in enumerate(requests) if r.images}
+                steps = session.decode(texts, sampling, max(request.room for request in running), merges)
             tokens = next(steps)
         seconds = time.perf_counter() - start
         if isinstance(tokens, Round):

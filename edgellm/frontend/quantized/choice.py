@@ -15,6 +15,7 @@ from edgellm.errors import CheckpointError
 from edgellm.frontend.quantized.layers import Layer
 from edgellm.frontend.quantized.rounding import packing_for, round_part
 from edgellm.frontend.source import Source
+from edgellm.frontend.vision_settings import TOWER
 from edgellm.ir import DType, Value
 from edgellm.ir.packing import PARTS, Packing
 from edgellm.passes.pack import Place, part_name
@@ -76,7 +77,7 @@ class LowBits:
 
     def _rounded(self, matrix: Value, place: Place) -> Packing | None:
         name, _, recipe = matrix.name.partition("#")
-        if name in self.source.constants or recipe not in ("", "permute"):
+        if name in self.source.constants or name.startswith(TOWER) or recipe not in ("", "permute"):
             return None
         head = self.source.model.get_output_embeddings()
         is_head = head is not None and self.source.model.get_parameter_or_buffer(name) is head.weight
@@ -92,7 +93,7 @@ class LowBits:
 
     def _stored(self, matrix: Value, place: Place) -> Packing | None:
         if (checkpoint := self.source.checkpoint) is None:
-            expected = place == "layer" and not matrix.name.startswith("mtp.")
+            expected = place == "layer" and not matrix.name.startswith(("mtp.", TOWER))
             packing = self.source.scheme.guess(matrix.name) if expected else None
             if packing and packing.format == "fp8" and packing.group >= matrix.dim(-1):
                 packing = replace(packing, group=0)

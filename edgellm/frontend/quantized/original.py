@@ -71,8 +71,8 @@ def _round_input(format: str, module: nn.Module, arguments: tuple[Tensor, ...]) 
     return (nearest(x / unit, format) * unit).to(arguments[0].dtype)
 
 
-def dequantized_model(name: str, dtype: str, trust_remote_code: bool) -> Any:
-    source = _opened(name, dtype, trust_remote_code)
+def dequantized_model(name: str, dtype: str, trust_remote_code: bool, vision: bool = False) -> Any:
+    source = _opened(name, dtype, trust_remote_code, vision)
     tensors = skeleton.tensors_of(source.model)
     saved = {name: tensors[name] for name in source.model.state_dict()}
     source.bind(saved)
@@ -94,7 +94,7 @@ def scale_fault(name: str, trust_remote_code: bool) -> str:
     return ""
 
 
-def _opened(name: str, dtype: str, trust_remote_code: bool) -> Source:
-    source = Source(name, Options(dtype, trust_remote_code=trust_remote_code))
+def _opened(name: str, dtype: str, trust_remote_code: bool, vision: bool = False) -> Source:
+    source = Source(name, Options(dtype, trust_remote_code=trust_remote_code, vision=vision))
     source.open_weights(fetch=True)
     return source
