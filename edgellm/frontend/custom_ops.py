@@ -35,9 +35,9 @@ _define(
     "sdpa(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, *, float scale, float softcap) -> Tensor",
     lambda q, k, v, *_, **__: q.new_empty((*q.shape[:3], v.shape[3])),
 )
-# Every token sees the first `lengths[b]` keys.
+# Every token sees the first `lengths[b]` keys. `bias` is added to the scores.
 _define(
-    "full_attention(Tensor q, Tensor k, Tensor v, Tensor lengths, *, float scale) -> Tensor",
+    "full_attention(Tensor q, Tensor k, Tensor v, Tensor lengths, Tensor? bias=None, *, float scale) -> Tensor",
     lambda q, k, v, *_, **__: q.new_empty((*q.shape[:3], v.shape[3])),
 )
 _define("store(Tensor state, Tensor new) -> Tensor", lambda state, new: _like(state))

@@ -85,9 +85,7 @@ class Hooks:
         indices: Tensor | None = None,
         **rest: Any,
     ) -> tuple[Tensor, None]:
-        given = {name for name, argument in rest.items() if argument is not None and argument is not False}
-        if unknown := {name for name in given - IGNORED_ARGUMENTS if not name.startswith("output_")}:
-            raise UnsupportedError(f"the attention argument {', '.join(sorted(unknown))}")
+        check_arguments(rest)
         if attention_mask is None:
             if not getattr(module, "is_causal", False) or rest.get("is_causal") is False or rest.get("sliding_window"):
                 raise UnsupportedError("attention with no causal mask")
@@ -146,6 +144,13 @@ class Hooks:
             return tuple(torch.where(long, a, b) for a, b in zip(module.long(*args, **kwargs), short, strict=True))
 
         rotary.register_forward_hook(choose, with_kwargs=True)
+
+
+def check_arguments(rest: dict[str, Any]) -> None:
+    """`rest` are the arguments of attention that no op of ours takes."""
+    given = {name for name, argument in rest.items() if argument is not None and argument is not False}
+    if unknown := {name for name in given - IGNORED_ARGUMENTS if not name.startswith("output_")}:
+        raise UnsupportedError(f"the attention argument {', '.join(sorted(unknown))}")
 
 
 def experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -9,26 +9,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSeq2SeqLM, AutoModelForSpeechSeq2Seq
 
 from edgellm.errors import UnsupportedError, first_line
 from edgellm.frontend.vision_settings import has_tower
 
 
-def from_config(config: Any, dtype: torch.dtype, trust_remote_code: bool = False, whole: bool = False) -> Any:
-    """Buffers and vectors get the values that the model's own seeded initialisation gives them.
+def auto_class(config: Any, whole: bool = False) -> Any:
+    """The `whole` model has its vision tower."""
+    if config.is_encoder_decoder:
+        return AutoModelForSpeechSeq2Seq if config.model_type == "whisper" else AutoModelForSeq2SeqLM
+    return AutoModelForImageTextToText if whole else AutoModelForCausalLM
 
-    The `whole` model has its vision tower.
-    """
-    auto = AutoModelForImageTextToText if whole else AutoModelForCausalLM
+
+def from_config(config: Any, dtype: torch.dtype, trust_remote_code: bool = False, whole: bool = False) -> Any:
+    """Buffers and vectors get the values that the model's own seeded initialisation gives them."""
     try:
         with torch.device("meta"):
-            model = auto.from_config(
+            model = auto_class(config, whole).from_config(
                 copy.deepcopy(config), dtype=dtype, attn_implementation="eager", trust_remote_code=trust_remote_code
             )
     except Exception as error:
+        kind = "a text-to-text model" if config.is_encoder_decoder else "a causal language model"
         raise UnsupportedError(
-            f"Unsupported architecture: transformers cannot build a causal language model from this "
+            f"Unsupported architecture: transformers cannot build {kind} from this "
             f"{config.model_type} config ({first_line(error)})."
         ) from error
     kept_wide = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]

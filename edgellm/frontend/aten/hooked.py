@@ -12,6 +12,7 @@ from edgellm.frontend.aten.translator import TRANSLATIONS, Translator, translate
 from edgellm.ir import DType, Value
 from edgellm.ir.graph import Role
 from edgellm.ir.ops import ELEMENTWISE
+from edgellm.passes.decompose import HIDDEN
 from edgellm.reference.interpreter import run_node
 
 
@@ -28,8 +29,13 @@ def _shared_past(t: Translator, past: Value) -> Value:
 
 
 @translates("edgellm::full_attention")
-def _full_attention(t: Translator, *operands: Value, scale: float) -> Value:
-    return t.op("attention", *operands, None, window=0, chunk=0, causal=False, scale=scale, softcap=0.0)
+def _full_attention(
+    t: Translator, q: Value, k: Value, v: Value, lengths: Value, bias: Value | None = None, *, scale: float
+) -> Value:
+    if bias is None or _uniform(bias) == 0:
+        return t.op("attention", q, k, v, lengths, None, window=0, chunk=0, causal=False, scale=scale, softcap=0.0)
+    visible = t.op("lt", t.cast(t.iota(k.shape[2], 3, 4), DType.I32), t.reshape(lengths, (lengths.shape[0], 1, 1, 1)))
+    return t.op("sdpa", q, k, v, t.where(visible, t.widen(bias), HIDDEN), None, scale=scale, softcap=0.0)
 
 
 @translates("edgellm::refuse")

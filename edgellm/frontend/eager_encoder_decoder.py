@@ -1,0 +1,35 @@
+"""Runs an original encoder-decoder model in eager PyTorch, for comparison."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from transformers import AutoConfig
+
+from edgellm.errors import CheckpointError, first_line
+from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, locate, tidied
+from edgellm.frontend.skeleton import auto_class
+
+
+def run_eager_pair(
+    name: str, dtype: str, source: NDArray[Any], tokens: list[int], trust_remote_code: bool
+) -> dict[str, NDArray[Any]]:
+    """Each layer's keys under the name of their state, the encoder's first; and the "logits"."""
+    try:
+        with tidied(locate(name, SMALL_FILES + WEIGHT_FILES)) as folder, torch.no_grad():
+            model = auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)).from_pretrained(
+                folder, dtype=getattr(torch, dtype), attn_implementation="eager", trust_remote_code=trust_remote_code
+            )
+            given = torch.from_numpy(source)[None].to(torch.long if source.ndim == 1 else model.dtype)
+            result = model(given, decoder_input_ids=torch.tensor([tokens]), use_cache=True)
+            cache = result.past_key_values
+            parts = {"cross_keys": cache.cross_attention_cache, "keys": cache.self_attention_cache}
+    except Exception as error:
+        raise CheckpointError(
+            f"Cannot run the original model from {name!r} ({first_line(error)}). Say where it is with --model."
+        ) from error
+    keys = {f"{n}.{kind}": layer.keys for kind, part in parts.items() for n, layer in enumerate(part.layers)}
+    tensors = keys | {"logits": result.logits}
+    return {key: tensor[0].float().numpy() for key, tensor in tensors.items() if tensor is not None}

@@ -1,0 +1,110 @@
+"""What a transcription is asked for, checked before any work starts, and the tokens that ask Whisper for it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from edgellm.errors import EdgeLLMError
+from edgellm.options import check_choice, check_integer
+from edgellm.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class Listening:
+    """`transcribe`'s options. docs/speech.md explains each."""
+
+    language: str | None = None
+    timestamps: bool = False
+    task: str | None = None
+    prompt: str | None = None
+    sample_rate: int | None = None
+    max_new_tokens: int | None = None
+    temperature: float | Sequence[float] = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+    seed: int = 0
+    compression_ratio_threshold: float | None = 2.4
+    logprob_threshold: float | None = -1.0
+    no_speech_threshold: float | None = 0.6
+
+    def __post_init__(self) -> None:
+        check_choice("task", self.task, (None, "transcribe", "translate"))
+        if self.timestamps not in (False, True):
+            raise EdgeLLMError(f"timestamps must be True or False, not {self.timestamps!r}. They mark segments.")
+        for name in ("language", "prompt"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise EdgeLLMError(f"{name} must be a string or None, not {value!r}.")
+        for name in ("compression_ratio_threshold", "logprob_threshold", "no_speech_threshold"):
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, int | float) or math.isnan(value)):
+                raise EdgeLLMError(f"{name} must be a number, or None to turn its guard off, not {value!r}.")
+        if self.max_new_tokens is not None:
+            check_integer("max_new_tokens", self.max_new_tokens, 1, 2**63)
+        if not self.temperatures:
+            raise EdgeLLMError("temperature must be a number, or a list of at least one to try in turn.")
+        for temperature in self.temperatures:
+            Sampling(temperature, seed=self.seed)
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Listening:
+        names = [field.name for field in fields(cls)]
+        if unknown := sorted(options.keys() - names):
+            raise EdgeLLMError(f"Unknown setting {unknown[0]!r}. The settings are {', '.join(names)}.")
+        return cls(**options)
+
+    @property
+    def temperatures(self) -> Sequence[float]:
+        return self.temperature if isinstance(self.temperature, Sequence) else [self.temperature]
+
+
+class Prompts:
+    """A window's prompt is [previous, the user's text], start, [language, task], [no timestamps]."""
+
+    def __init__(self, settings: Mapping[str, Any], tokenizer: Any, asked: Listening) -> None:
+        self.settings, self.task = settings, asked.task or settings["task"]
+        self.language = self._code(asked.language or settings["language"])  # None: detect it for each clip
+        if self.task == "translate" and not settings["languages"]:
+            raise EdgeLLMError("This model knows only English, so it cannot translate. Use a multilingual one.")
+        if asked.timestamps and settings["no_timestamps"] is None:
+            raise EdgeLLMError("This model's vocabulary has no timestamps. Ask for plain text.")
+        self.opening = [*self._context((asked.prompt or "").strip(), tokenizer), settings["start"]]
+
+    def tokens(self, language: str | None, timestamps: bool) -> list[int]:
+        settings, tokens = self.settings, list(self.opening)
+        if settings["languages"]:
+            tokens += [settings["languages"][language], settings["tasks"][self.task]]
+        if not timestamps and settings["no_timestamps"] is not None:
+            tokens.append(settings["no_timestamps"])
+        return tokens
+
+    def _code(self, language: str | None) -> str | None:
+        known = self.settings["languages"]
+        if language is None:
+            return None if known else "en"
+        name = language.strip().lower().removeprefix("<|").removesuffix("|>")
+        code: str = self.settings["language_names"].get(name, name)
+        if not known and code != "en":
+            raise EdgeLLMError(f"This model knows only English, not {language!r}. Use a multilingual one.")
+        if known and code not in known:
+            raise EdgeLLMError(
+                f"This model has no language {language!r}. Give an English name, or one of {', '.join(sorted(known))}."
+            )
+        return code
+
+    def _context(self, text: str, tokenizer: Any) -> list[int]:
+        if not text:
+            return []
+        if tokenizer is None or self.settings["previous"] is None:
+            raise EdgeLLMError("This model came without Whisper's tokenizer, so it takes no prompt. Leave it out.")
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise EdgeLLMError("The prompt is not valid Unicode. Give it in UTF-8.") from None
+        tokens = tokenizer.encode(f" {text}", add_special_tokens=False)
+        if special := [token for token in tokens if token >= self.settings["end"]]:
+            name = tokenizer.convert_ids_to_tokens(special[0])
+            raise EdgeLLMError(f"The prompt holds {name}, which is one of the model's own tokens. Take it out.")
+        if len(tokens) > (limit := self.settings["positions"] // 2 - 1):
+            raise EdgeLLMError(f"The prompt has {len(tokens):,} tokens, and the model takes {limit}. Shorten it.")
+        return [self.settings["previous"], *tokens]

@@ -1,0 +1,90 @@
+"""Speech to text: moves a window along each clip, each time to where the last whole segment ended."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+from edgellm.errors import EdgeLLMError
+from edgellm.tasks.audio import Audio, open_audio
+from edgellm.tasks.encoder_decoder import EncoderDecoder
+from edgellm.tasks.listening import Listening, Prompts
+from edgellm.tasks.mel import Spectrogram
+from edgellm.tasks.transcript import Segment, Transcript, cut
+from edgellm.tasks.windows import Window, WindowDecoder
+
+
+def transcribe(
+    model: EncoderDecoder, settings: Mapping[str, Any], tokenizer: Any, max_batch: int, audio: Any, /, **options: Any
+) -> list[Transcript]:
+    """A transcript for each clip in `audio`. `settings` are frontend/whisper.py's, and `options` are `Listening`'s.
+
+    Only `max_batch` clips are open at a time. When one ends, the next takes its place.
+    """
+    if isinstance(audio, str | bytes) or hasattr(audio, "shape") or not isinstance(audio, Iterable):
+        raise EdgeLLMError("transcribe_batch takes a list of paths or arrays. For one, call transcribe.")
+    asked = Listening.of(options)
+    prompts, decoder = Prompts(settings, tokenizer, asked), WindowDecoder(model, settings, tokenizer, asked)
+    clips: list[Audio] = list(audio)
+    sources = [open_audio(clip, asked.sample_rate) for clip in clips]
+    waiting = (Clip(at, Spectrogram(source, settings), prompts, decoder) for at, source in enumerate(sources))
+    active: list[Clip] = []
+    done: dict[int, Transcript] = {}
+    while active := active + list(islice(waiting, max_batch - len(active))):
+        if running := [clip for clip in active if clip.running]:
+            _step(running, prompts, decoder)
+        done |= {clip.place: clip.transcript() for clip in active if not clip.running}
+        active = [clip for clip in active if clip.running]
+    return [done[place] for place in range(len(sources))]
+
+
+def _step(clips: list[Clip], prompts: Prompts, decoder: WindowDecoder) -> None:
+    features = [clip.spectrogram.window(clip.seek) for clip in clips]
+    if any(clip.language is None for clip in clips):  # asked of the whole batch, so that it is encoded once
+        for clip, heard in zip(clips, decoder.languages(features), strict=True):
+            clip.language = clip.language or heard
+    windows = [
+        Window(window, clip.seek, prompts.tokens(clip.language, clip.timestamps), clip.timestamps)
+        for clip, window in zip(clips, features, strict=True)
+    ]
+    for clip, tokens in zip(clips, decoder.decode(windows), strict=True):
+        clip.accept(tokens)
+
+
+class Clip:
+    """One clip and its transcript so far."""
+
+    def __init__(self, place: int, spectrogram: Spectrogram, prompts: Prompts, decoder: WindowDecoder) -> None:
+        self.place, self.spectrogram, self.decoder, self.settings = place, spectrogram, decoder, decoder.settings
+        self.language, self.seek = prompts.language, 0
+        self.timestamps = self.settings["no_timestamps"] is not None and (decoder.asked.timestamps or spectrogram.long)
+        self.segments: list[Segment] = []
+        self._pass_silence()
+
+    @property
+    def running(self) -> bool:
+        return self.seek < self.spectrogram.end
+
+    def accept(self, tokens: list[int]) -> None:
+        frames = min(self.spectrogram.size, self.spectrogram.frames - self.seek)
+        parts = [(0, frames, tokens)] if tokens else []
+        if tokens and self.timestamps:
+            parts, frames = cut(tokens, self.settings["first_timestamp"], frames)
+        for start, end, part in parts:
+            self.segments.append(Segment(self._time(start), self._time(end), self.decoder.text(part), part))
+        self.seek += frames
+        self._pass_silence()
+
+    def transcript(self) -> Transcript:
+        text = self.decoder.text([token for segment in self.segments for token in segment.tokens])
+        return Transcript(text, self.language, self.spectrogram.seconds, self.segments)
+
+    def _time(self, frame: int) -> float:
+        return float(min((self.seek + frame) * self.settings["hop"] / self.settings["rate"], self.spectrogram.seconds))
+
+    def _pass_silence(self) -> None:
+        """Whisper hears words in digital silence, and is sure enough of them to get past the no-speech guard."""
+        if self.decoder.asked.no_speech_threshold is not None:
+            while self.running and self.spectrogram.silent(self.seek):
+                self.seek += self.spectrogram.size
