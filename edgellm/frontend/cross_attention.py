@@ -64,7 +64,8 @@ class CrossHooks(Hooks):
             yield
 
     def mask(self, *, q_length: int, mask_function: Any, dtype: torch.dtype, **rest: Any) -> Tensor:
-        if mask_function is not bidirectional_mask_function:
+        over_the_cache = isinstance(rest["q_offset"], Tensor)
+        if mask_function is not bidirectional_mask_function or over_the_cache:
             return super().mask(q_length=q_length, mask_function=mask_function, dtype=dtype, **rest)
         visible = torch.arange(rest["kv_length"]) < self.lengths[:, None, None, None]
         mask = torch.where(visible, torch.zeros((), dtype=dtype), torch.finfo(dtype).min)
