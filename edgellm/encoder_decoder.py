@@ -74,7 +74,7 @@ class EncoderDecoderModel(Model):
 
             return ReferenceMachine(self.bundle)
         gpu = require_gpu(USE_CPU)
-        plan = Plan(self.module, gpu.target, self.manifest.kernels, self.manifest.context, self.manifest.link)
+        plan = Plan.of(self.module, gpu.target, self.manifest)
         plan.check_fit(gpu.memory, gpu.name)
         return GpuMachine(self.bundle, plan, Device(gpu, Artifacts([self.bundle.path, cache_folder()])))
 

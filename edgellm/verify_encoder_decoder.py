@@ -17,6 +17,8 @@ from edgellm.verification import DECODE_STEPS, FLOAT32_LIMIT, TOKENS, Comparison
 def verify_encoder_decoder(
     model: EncoderDecoderModel, name: str, trust_remote_code: bool, progress: Callable[[str], None]
 ) -> Verdict:
+    if model.manifest.packed or any(not state.dtype.is_float for state in model.module.inputs("cache").values()):
+        raise EdgeLLMError("verify takes only a float encoder-decoder model. Export one without low-bit options.")
     task, dtype, random = model.manifest.task, model.manifest.dtype, np.random.default_rng(0)
     ids, tokens = random.choice(model.vocabulary, (2, min(TOKENS, model.manifest.context))).astype(np.int32)
     source = random.uniform(-1, 1, (task["mels"], task["window"])).astype(np.float32) if "mels" in task else ids

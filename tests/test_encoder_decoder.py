@@ -15,8 +15,12 @@ from emulator.device import TARGET, EmulatedDevice
 import edgellm
 from edgellm import EdgeLLMError
 from edgellm.cli import main
-from edgellm.frontend import whisper
+from edgellm.frontend import skeleton, whisper
+from edgellm.frontend.hooks import Hooks
+from edgellm.ir import Builder, DType, Graph, Module, TensorType, Value
+from edgellm.passes.query_scale import fuse_query_scale
 from edgellm.plan import Plan
+from edgellm.reference.interpreter import run
 from edgellm.runtime.machine import GpuMachine
 from edgellm.sampling import Sampling
 from edgellm.targets import TARGETS
@@ -288,6 +292,23 @@ def test_verify_passes_and_names_the_layer_that_differs(name, tmp_path):
     model.save_pretrained(tmp_path / "other")
     verdict = verify_model(compiled(name), str(tmp_path / "other"), False, lambda _: None)
     assert verdict.first_difference == "layer 0 cross keys"
+
+
+def test_a_skeleton_can_be_built_again_after_a_trace():
+    """That happens to a hub model whose head turns out not to be tied, as Flan-T5's is not."""
+    traced = Hooks(skeleton.from_config(CONFIGS["t5"], torch.float32)).model
+    assert isinstance(skeleton.from_config(traced.config, torch.float32), tf.T5ForConditionalGeneration)
+
+
+@pytest.mark.parametrize(("factor", "fused"), [(0.25, 1), (-0.25, 0)])
+def test_only_a_positive_factor_on_the_queries_moves_into_attention(factor, fused):
+    b, q = Builder(), Value(TensorType(DType.F32, (1, 2, 2, 8)), "q", "input")
+    lengths, how = Value(TensorType(DType.I32, (1,)), "lengths", "input"), {"window": 0, "chunk": 0, "causal": False}
+    mixed = b.op("attention", b.mul(q, factor), q, q, lengths, None, scale=2.0, softcap=0.0, **how)
+    graph, given = Graph("main", [q, lengths], b.nodes, [mixed]), [torch.randn(1, 2, 2, 8), torch.tensor([2]).int()]
+    expected = run(graph, given, {})[0]
+    assert fuse_query_scale(Module({"main": graph})) == fused
+    assert tiny.error(run(graph, given, {})[0], expected) <= 1e-4
 
 
 @group("bart")

@@ -105,11 +105,11 @@ def test_the_command_writes_what_was_said(tmp_path, capsys):
 def test_16_bits_stay_within_twice_pytorchs_own_error(dtype):
     model, heard = edgellm.compile(TINY, dtype=dtype), features(TINY, "short")
     text = [50258, 50259, 50359, 50363, *original(TINY)[0].generate(heard)[0].tolist()]
+    rounded = original(TINY, dtype)[0].cuda()  # many CPUs take minutes over float16
     with torch.no_grad():
-        exact, theirs = (
-            made(heard.to(made.dtype), decoder_input_ids=torch.tensor([text])).logits.float()
-            for made in (original(TINY)[0], original(TINY, dtype)[0])
-        )
+        exact = original(TINY)[0](heard, decoder_input_ids=torch.tensor([text])).logits
+        theirs = rounded(heard.to("cuda", rounded.dtype), decoder_input_ids=torch.tensor([text]).cuda()).logits
+    theirs = theirs.float().cpu()
     assert tiny.error(model.loop().score([heard[0].numpy()], [text], len(text)), exact) <= 2 * tiny.error(theirs, exact)
     assert "weather" in model.transcribe(speech.clip("short")).text
 

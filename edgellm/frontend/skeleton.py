@@ -26,8 +26,9 @@ def from_config(config: Any, dtype: torch.dtype, trust_remote_code: bool = False
     """Buffers and vectors get the values that the model's own seeded initialisation gives them."""
     try:
         with torch.device("meta"):
+            stock = {"attn_implementation": "eager", "experts_implementation": "eager"}  # a traced config names ours
             model = auto_class(config, whole).from_config(
-                copy.deepcopy(config), dtype=dtype, attn_implementation="eager", trust_remote_code=trust_remote_code
+                copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **stock
             )
     except Exception as error:
         kind = "a text-to-text model" if config.is_encoder_decoder else "a causal language model"

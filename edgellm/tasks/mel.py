@@ -60,7 +60,8 @@ class Spectrogram:
 
     def _levels(self, chunks: Iterable[Samples]) -> Iterator[Features]:
         fft, hop = self.settings["fft"], self.settings["hop"]
-        taper, filters = np.hanning(fft + 1)[:-1], _filters(self.settings["mels"], fft, self.settings["rate"])
+        taper = np.hanning(fft + 1)[:-1].astype(np.float32)
+        filters = _filters(self.settings["mels"], fft, self.settings["rate"]).astype(np.float32)
         held = np.zeros(0, np.float32)
         for chunk in self._padded(chunks):
             held = np.concatenate([held, chunk])

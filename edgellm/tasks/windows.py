@@ -57,7 +57,7 @@ class WindowDecoder:
         if self.tokenizer is None:
             return ""
         words = [token for token in tokens if token < self.settings["first_timestamp"]]
-        return str(self.tokenizer.decode(words, skip_special_tokens=True)).strip()
+        return str(self.tokenizer.decode(words, skip_special_tokens=True, clean_up_tokenization_spaces=False)).strip()
 
     def _settle(self, window: Window, first: Attempt) -> list[int]:
         tried: list[Attempt] = []
