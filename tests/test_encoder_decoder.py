@@ -170,8 +170,10 @@ def test_the_gpu_matches_transformers(name, kernels):
         assert_generates(model, name)
 
 
-def test_float16_bart_is_as_accurate_as_pytorch_though_its_layers_branch_on_overflow(no_builds):
-    model = edgellm.compile(original("bart"), "sm87", dtype="float16", device="cpu")
+def test_float16_bart_is_as_accurate_as_pytorch_though_its_layers_branch_on_overflow(no_builds, tmp_path):
+    published = {key: tensor for key, tensor in original("bart").state_dict().items() if key != "final_logits_bias"}
+    copy.deepcopy(original("bart")).save_pretrained(tmp_path, state_dict=published)
+    model = edgellm.compile(tmp_path, "sm87", dtype="float16", device="cpu")
     source, text = sources("bart")[1], tiny.prompt(12)
     exact, theirs = (logits(made, source, text) for made in (original("bart"), copy.deepcopy(original("bart")).half()))
     assert tiny.error(model.logits(source.tolist(), text), exact) <= 2 * tiny.error(theirs, exact)
