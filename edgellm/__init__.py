@@ -99,9 +99,9 @@ def load(path: str | os.PathLike[str], device: str = "cuda") -> Any:
 
         loaded = load_module(bundle, device)
     else:
-        from edgellm.model import Model
+        from edgellm.model import model_of
 
-        loaded = Model(bundle, device)
+        loaded = model_of(bundle, device)
     loaded.start()
     return loaded
 

@@ -102,6 +102,8 @@ def _inside(graph: Graph, step: Node | None = None) -> Iterator[tuple[Node, Node
 def _steps(program: Graph, plan: Plan) -> dict[str, list[str]]:
     """The steps of each group's first layer, and those outside any layer."""
     parts = {calls[0].module: group.name for group, calls in plan.groups.items()} | {"": "outside the layers"}
+    if own := plan.module.graphs.get(program.name):  # a layer may have a part in an encoder too
+        parts |= {calls[0].module: group.name for group, calls in plan.groups.items() if calls[0] in own.nodes}
     steps: dict[str, list[str]] = {}
     for node in program.nodes:
         if node.op != "reshape" and (part := parts.get(layer_of(node))):

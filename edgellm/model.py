@@ -32,6 +32,7 @@ from edgellm.session import Session
 from edgellm.tasks.generate import Generation, Limits, Piece, Request, SharedSession, generate
 from edgellm.tasks.images import encode_images, has_media
 from edgellm.tasks.text import Prompt, check_tokens, encode, needs_tokenizer
+from edgellm.tasks.transcript import Transcript
 
 log = logging.getLogger("edgellm")
 SETTINGS = (
@@ -98,6 +99,17 @@ class Model:
         with shared.lock:
             return shared.take(None).logits([tokens])[0]
 
+    def transcribe(
+        self, audio: Any, language: str | None = None, timestamps: bool = False, **settings: Any
+    ) -> Transcript:
+        """Turn a file or an array of speech into text. docs/speech.md explains the settings."""
+        return self.transcribe_batch([audio], language, timestamps, **settings)[0]
+
+    def transcribe_batch(
+        self, audio: Any, language: str | None = None, timestamps: bool = False, **settings: Any
+    ) -> list[Transcript]:
+        raise EdgeLLMError(f"{self.manifest.architecture} does not take speech. Use a Whisper checkpoint.")
+
     @cached_property
     def tokenizer(self) -> Any:
         """The checkpoint's transformers tokenizer, or None."""
@@ -160,6 +172,12 @@ class Model:
         return Request(check_tokens(ids, self.vocabulary, limits.context), limits, self.tokenizer, images)
 
 
+def model_of(bundle: Bundle, device: str) -> Model:
+    from edgellm.encoder_decoder import MODELS  # imports this file
+
+    return MODELS.get(bundle.manifest.task.get("kind", ""), Model)(bundle, device)
+
+
 def check_device(device: str) -> None:
     """For callers that would otherwise learn of a missing GPU only after a compile."""
     check_choice("device", device, DEVICES)
@@ -171,7 +189,7 @@ def load_language_model(path: Path, device: str) -> Model:
     bundle = Bundle(path.expanduser().resolve())
     if bundle.manifest.signature:
         raise EdgeLLMError(f"{path} holds a plain module, not a language model. Call it from Python with edgellm.load.")
-    model = Model(bundle, device)
+    model = model_of(bundle, device)
     model.start()
     return model
 
@@ -185,7 +203,7 @@ def compile_model(
     with ExitStack() as cleanup:
         path = cleanup.enter_context(private_folder())
         export(source, where, options, path, progress)
-        model = Model(Bundle(path), where.device)
+        model = model_of(Bundle(path), where.device)
         weakref.finalize(model, cleanup.pop_all().close)
     log.info(model.manifest.engine_note)
     return model

@@ -13,6 +13,7 @@ from edgellm import bundle
 from edgellm.artifacts import Artifacts, private_folder
 from edgellm.destination import Destination
 from edgellm.errors import EdgeLLMError
+from edgellm.frontend.encoder_decoder import trace_encoder_decoder
 from edgellm.frontend.export import refusing
 from edgellm.frontend.quantized.choice import LowBits
 from edgellm.frontend.source import Source
@@ -52,7 +53,11 @@ class Analysis:
 
 def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
     progress("Tracing the model")
-    module, options = trace(source), source.options
+    options = source.options
+    if source.model.config.is_encoder_decoder:
+        module, task = trace_encoder_decoder(source)
+    else:
+        module, task = trace(source), source.images
     if source.images:
         module.graphs["tower"] = trace_tower(source)
     link = "plugin" if options.link == "plugin" else "split"
@@ -78,7 +83,7 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
         quantize=options.quantize or "",
         packed={name: packing.format for name, packing in low_bits.packings.items()},
         rounded_inputs=[name for name, packing in low_bits.packings.items() if packing.narrow_inputs],
-        task=source.images,
+        task=task,
     )
     return Analysis(source, module, plan, manifest, low_bits)
 

@@ -48,6 +48,8 @@ def write_standalone(
     check_standalone(where, link, bool(manifest.packed), manifest.speculate)
     if "tower" in module.graphs:
         raise EdgeLLMError("A standalone engine takes text only. Compile the model with vision=False (--no-vision).")
+    if "encoder" in module.graphs:
+        raise EdgeLLMError("An encoder-decoder model is two networks, so it cannot be one engine. Export a bundle.")
     with replacing(path) as folder:
         if manifest.signature:
             network, names, state = _plain(module, manifest.signature)

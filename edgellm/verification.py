@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgellm.driver import require_gpu
+from edgellm.encoder_decoder import EncoderDecoderModel
 from edgellm.errors import EdgeLLMError
 from edgellm.frontend.eager import run_eager
 from edgellm.frontend.quantized.original import Rounding, scale_fault
@@ -73,6 +74,10 @@ def verify_model(model: Model, source: str | None, trust_remote_code: bool, prog
         raise EdgeLLMError("This bundle has random weights, so there is no original to compare it with.")
     if not (source := source or manifest.source):
         raise EdgeLLMError("This bundle was compiled from a model in memory. Save that, and name it with --model.")
+    if isinstance(model, EncoderDecoderModel):
+        from edgellm.verify_encoder_decoder import verify_encoder_decoder  # imports this file
+
+        return verify_encoder_decoder(model, source, trust_remote_code, progress)
     ids = model.tokenizer.encode(TEXT) if model.tokenizer else np.random.default_rng(0).choice(model.vocabulary, TOKENS)
     tokens = [int(token) for token in ids[: min(TOKENS, manifest.context)]]
     layers = [node.module for node in model.module.graphs["body"].nodes if node.op == "call"]

@@ -101,6 +101,9 @@ class Source:
         for name in (name for name in names if name in saved):
             aliases = [name, *(other for other, tensor in tensors.items() if tensor is tensors[name])]
             stored = next((alias for alias in aliases if alias in self.checkpoint.shapes), None)
+            optional = name in (self.model._keys_to_ignore_on_load_missing or ())
+            if stored is None and optional and not isinstance(tensors[name], torch.nn.Parameter):
+                continue  # a buffer, which the skeleton has made
             if stored is None:
                 raise CheckpointError(f"{self.folder} lacks the tensor {name}. Is the download complete?")
             if (shape := self.checkpoint.shapes[stored]) != tuple(tensors[name].shape):
@@ -206,6 +209,8 @@ class Source:
         asked = self.options.max_context
         if asked and limit and asked > limit:
             raise EdgeLLMError(f"max_context is {asked:,}, but the model has {limit:,} positions. Ask for no more.")
+        if self.model.config.is_encoder_decoder:
+            limit = limit or 512  # T5's positions have no end, but it was trained on this many
         return asked or min(limit or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
 
 

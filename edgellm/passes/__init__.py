@@ -27,6 +27,7 @@ from edgellm.passes.pack import Chooser, pack_weights
 from edgellm.passes.partition import partition
 from edgellm.passes.positions import anchor_positions
 from edgellm.passes.profiles import plan_profiles, repair_ranges
+from edgellm.passes.query_scale import fuse_query_scale
 from edgellm.passes.rings import shrink_rings
 from edgellm.passes.rope import fuse_rope
 from edgellm.passes.siblings import fuse_siblings
@@ -56,6 +57,7 @@ def portable_passes(packings: Chooser | None = None, cache_factors: Factors | No
         fuse_norms,
         fuse_rope,
         fuse_attention,
+        fuse_query_scale,
         fuse_head_repeat,
         *pack,
         fuse_siblings,
