@@ -1,0 +1,67 @@
+"""A Qwen3-TTS checkpoint as a source: two folders of weights, and a skeleton of our own making."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from edgellm.errors import CheckpointError, EdgeLLMError, first_line
+from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, Checkpoint, locate
+from edgellm.frontend.qwen3_tts.config import CODEC_FOLDER, Config, is_qwen3_tts
+from edgellm.frontend.qwen3_tts.layers import Qwen3TTS
+from edgellm.frontend.qwen3_tts.programs import LEAD, SPAN, trace_speech
+from edgellm.frontend.source import Source
+from edgellm.ir import Module
+from edgellm.options import Options
+
+
+def open_source(model: object, options: Options) -> Source:
+    speaks = isinstance(model, str | os.PathLike) and is_qwen3_tts(locate(os.fspath(model), SMALL_FILES))
+    return SpeechSource(str(model), options) if speaks else Source(model, options)
+
+
+class SpeechSource(Source):
+    folder: Path
+
+    def __init__(self, model: str, options: Options) -> None:
+        if options.max_batch != 1:
+            raise EdgeLLMError("A speech model says one text at a time. Leave max_batch out.")
+        self.options, self.loaded, self.checkpoint, self.constants, self._stored_as = options, None, None, {}, {}
+        self.folder = locate(model, [*SMALL_FILES, f"{CODEC_FOLDER}/config.json"])
+        self.name = str(self.folder) if Path(model).expanduser().is_dir() else model
+        try:
+            self.settings = Config(self.folder)
+            whole = self.settings.whole
+            if "quantization_config" in whole:
+                raise CheckpointError(
+                    f"{self.folder} is a quantized speech model, which is not read. Use the float one."
+                )
+            # The published weights are bfloat16, whether or not the config says so.
+            self.dtype = self._choose_dtype(whole.get("dtype") or whole.get("torch_dtype") or "bfloat16")
+            self.model = Qwen3TTS(self.settings, getattr(torch, self.dtype))
+        except EdgeLLMError:
+            raise
+        except Exception as error:  # the configs' values are checked by use
+            cause = f"they lack {error}" if isinstance(error, KeyError) else first_line(error)
+            raise CheckpointError(
+                f"Cannot build a model from the configs in {self.folder}: {cause}. Use those of the weights."
+            ) from error
+        self.config = self.model.talker.model.config
+        self.context = self._choose_context()
+        self.task = self.settings.task | {"span": SPAN, "lead": LEAD}
+
+    def trace(self) -> Module:
+        chunk = min(self.options.prefill_chunk, self.context)
+        return trace_speech(self.model, self.settings, self.context, chunk, self.constants)
+
+    def open_weights(self, *, fetch: bool) -> bool:
+        if not self.options.random_weights and not self.checkpoint and (fetch or str(self.folder) == self.name):
+            locate(self.name, [*WEIGHT_FILES, *(f"{CODEC_FOLDER}/{pattern}" for pattern in WEIGHT_FILES)])
+            self.checkpoint = Checkpoint(self.folder, self.model, others=[self.folder / CODEC_FOLDER])
+        return False
+
+    def generation_defaults(self) -> dict[str, Any]:
+        return self.settings.generation_defaults()
