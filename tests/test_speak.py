@@ -16,7 +16,6 @@ import pytest
 import tiny
 import tiny_speech
 from emulator.device import TARGET, EmulatedDevice
-from safetensors.numpy import load_file, save_file
 from tiny_speech import PROMPTS, SOUNDS, recorded
 
 import edgellm
@@ -45,6 +44,11 @@ def folders(tmp_path_factory):
 @pytest.fixture(scope="module")
 def models(folders):
     return {name: unbuilt(folder, **SMALL) for name, folder in folders.items()}
+
+
+@pytest.fixture(scope="module")
+def narrow(folders):
+    return unbuilt(folders["custom"], dtype="bfloat16", **SMALL)
 
 
 @pytest.fixture
@@ -121,8 +125,8 @@ def test_the_logits_and_a_long_waveform_are_the_makers(models):
     assert_accurate(models["custom"], "float32")
 
 
-def test_the_reference_is_as_accurate_as_the_makers_in_16_bits(folders):
-    assert_accurate(unbuilt(folders["custom"], dtype="bfloat16", **SMALL), "bfloat16")
+def test_the_reference_is_as_accurate_as_the_makers_in_16_bits(narrow):
+    assert_accurate(narrow, "bfloat16")
 
 
 def test_the_runtime_gives_the_makers_codes_and_waveform_with_one_graph_a_frame(models):
@@ -173,8 +177,8 @@ def test_the_predictor_goes_past_its_second_step_at_the_published_shapes():
     assert speech.samples.std() > 0
 
 
-def test_a_frame_is_our_kernels_with_one_engine_a_step(models):
-    plan = Plan(models["custom"].module, TARGETS["sm87"], "auto", 64)
+def test_a_frame_is_our_kernels_with_one_engine_a_step(narrow):
+    plan = Plan(narrow.module, TARGETS["sm87"], "auto", 64)
     for name in ("talker", "predictor_first", "predictor", "code0_head", "code15_head"):
         steps = Counter(node.op for node in plan.programs[name].nodes if node.op != "reshape")
         assert steps == ({"kernel": 1} if name.endswith("head") else {"engine": 1, "kernel": 2 * 6})
@@ -230,6 +234,7 @@ def test_speech_stops_at_the_end_of_the_context(models):
 def test_token_ids_need_no_tokenizer_and_saved_files_may_be_untidy(models, copy):
     for name in ("vocab.json", "merges.txt", "tokenizer_config.json"):
         (copy / name).unlink()
+    edit(copy / "config.json", lambda config: config.pop("dtype"))
     edit(copy / "generation_config.json", lambda config: config.update(tiny_speech.GREEDY))
     for path in copy.rglob("*.json"):
         path.write_text(json.dumps(json.loads(path.read_text()), indent=1), "utf-8-sig", newline="\r\n")
@@ -249,7 +254,7 @@ def test_the_commands_export_for_orin_inspect_and_speak(folders, tmp_path, capsy
     bundle, sound = tmp_path / "bundle", tmp_path / "out.wav"
     assert command("export", folders["design"], "--target", "sm87", "--max-context", 64, "-o", bundle)[0] == 0
     assert {path.name.split("-")[0] for path in bundle.rglob("*.cubin")} >= {"attention", "product", "rope", "pick"}
-    assert "code2_head" in command("inspect", bundle)[1]
+    assert "like talker.code_predictor.model.layers.0" in command("inspect", bundle)[1]
     status, said = command("speak", bundle, "Hi.", "-o", sound, "--device", "cpu", "--temperature", 0)
     assert (status, "cut off after 13 frames" in said) == (0, True)
     with wave.open(str(sound)) as file:
@@ -311,14 +316,14 @@ def test_a_bad_checkpoint_is_refused(copy, file, change, cause):
         unbuilt(copy)
 
 
-def test_logits_that_are_not_finite_are_refused_and_do_not_spoil_the_next_text(copy, models):
-    tensors = load_file(copy / "model.safetensors")
-    tensors["talker.model.text_embedding.weight"][models["design"].tokenizer.encode("#")] = np.nan
-    save_file(tensors, copy / "model.safetensors")
-    model = unbuilt(copy, **SMALL)
+def test_logits_that_are_not_finite_are_refused_and_do_not_spoil_the_next_text(models):
+    model = emulated(models["design"], "none")
+    speaker, table = model.start().session, "talker.model.text_embedding.weight"
+    width, (token,) = speaker.values[table].dim(1), model.tokenizer.encode("#")
+    speaker.device.upload(speaker.inputs[table] + 4 * width * token, np.full(width, np.nan, np.float32))
     with pytest.raises(EdgeLLMError, match="not finite"):
         model.speak("A long text, and then a #")
-    assert_as_the_makers(model, "design", [1])
+    assert_as_the_makers(model, "design", [1], max_frames=2)
 
 
 def test_a_hub_name_fetches_the_codec_too(folders, tmp_path):

@@ -127,17 +127,18 @@ class Speaker:
 
     def _frame(self) -> None:
         """From the talker's state to the next. Picking the first code moves the talker's `past` on."""
-        run, inputs = self.machine.run, self.inputs
+        run, inputs, row = self.machine.run, self.inputs, self.values["predicted"].type.nbytes()
         self._pick(0, inputs["past"])
         run("predictor_first", {}, self.first_pair, past=self.positions)
-        self._pick(1, self.counters + 4, predicted=self.first_pair + self.values["predicted"].type.nbytes())
+        self.device.copy(inputs["predicted"], self.first_pair + row, row)
+        self._pick(1, self.counters + 4)
         for group in range(2, self.groups):
             run("predictor", {}, inputs["predicted"], past=self.positions + group * ALIGNMENT)
             self._pick(group, self.counters + 4 * group)
         run("talker", {}, inputs["hidden"])
 
-    def _pick(self, group: int, past: int, **inputs: int) -> None:
-        self.machine.run(self.heads[group], {}, self.logits, **inputs)
+    def _pick(self, group: int, past: int) -> None:
+        self.machine.run(self.heads[group], {}, self.logits)
         progress = {"tokens": self.inputs["codes"] + 4 * group, "past": past, "length": self.unused}
         self.samplers[group].run(1, self.logits, progress)
 

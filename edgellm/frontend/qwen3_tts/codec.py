@@ -174,7 +174,7 @@ def _transformer(config: dict[str, Any]) -> Any:
     stack, width = Qwen3Model(stock_config(config, config["sliding_window"])), config["hidden_size"]
     stack.input_proj, stack.output_proj = nn.Linear(config["latent_dim"], width), nn.Linear(width, config["latent_dim"])
     for layer in stack.layers:
-        layer.self_attn.q_norm = layer.self_attn.k_norm = nn.Identity()
+        layer.self_attn.q_norm, layer.self_attn.k_norm = nn.Identity(), nn.Identity()
         layer.self_attn_layer_scale, layer.mlp_layer_scale = (holder(scale=_parameter(width)) for _ in range(2))
         layer.self_attn.o_proj = Scaled(layer.self_attn.o_proj, layer.self_attn_layer_scale.scale)
         layer.mlp.down_proj = Scaled(layer.mlp.down_proj, layer.mlp_layer_scale.scale)

@@ -69,8 +69,8 @@ class Talker(Program):
     def forward(self, codes: Tensor, past: Tensor) -> tuple[Tensor, ...]:
         """A frame's codes, with the text's padding, whose embedding folds to a constant."""
         padding = self.model.embed_text(torch.full((1, 1), self.settings.whole["tts_pad_token_id"]))
-        frame = self.model.embed_codes(codes, torch.arange(self.settings.groups)).float().sum(1, keepdim=True)
-        return self.with_state(self.talk((frame + padding.float()).to(padding.dtype), past))
+        frame = self.model.embed_codes(codes, torch.arange(self.settings.groups)).sum(1, keepdim=True)
+        return self.with_state(self.talk(frame + padding, past))
 
 
 class TalkerHead(Program):

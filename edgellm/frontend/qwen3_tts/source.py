@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 
 from edgellm.errors import CheckpointError, EdgeLLMError, first_line
 from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, Checkpoint, locate
@@ -39,8 +41,9 @@ class SpeechSource(Source):
                 raise CheckpointError(
                     f"{self.folder} is a quantized speech model, which is not read. Use the float one."
                 )
-            # The published weights are bfloat16, whether or not the config says so.
-            self.dtype = self._choose_dtype(whole.get("dtype") or whole.get("torch_dtype") or "bfloat16")
+            self.dtype = self._choose_dtype(
+                whole.get("dtype") or whole.get("torch_dtype") or _stored_dtype(self.folder)
+            )
             self.model = Qwen3TTS(self.settings, getattr(torch, self.dtype))
         except EdgeLLMError:
             raise
@@ -63,5 +66,17 @@ class SpeechSource(Source):
             self.checkpoint = Checkpoint(self.folder, self.model, others=[self.folder / CODEC_FOLDER])
         return False
 
+    def tokenizer(self) -> Any:
+        (Path(self._view.name) / "config.json").unlink(missing_ok=True)  # a copy, of a type that transformers lacks
+        return super().tokenizer()
+
     def generation_defaults(self) -> dict[str, Any]:
         return self.settings.generation_defaults()
+
+
+def _stored_dtype(folder: Path) -> object:
+    """For a config that names none. The published weights are bfloat16, and `Checkpoint` reports a damaged file."""
+    for path in sorted(folder.glob(WEIGHT_FILES[0])):
+        with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+            return file.get_tensor("talker.model.norm.weight").dtype
+    return "bfloat16"
