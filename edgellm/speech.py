@@ -134,7 +134,7 @@ class SpeechModel(Model):
 
             return Speaker(ReferenceMachine(self.bundle), self.manifest.task)
         gpu = require_gpu(USE_CPU)
-        plan = Plan(self.module, gpu.target, self.manifest.kernels, self.manifest.context, self.manifest.link)
+        plan = Plan.of(self.module, gpu.target, self.manifest)
         plan.check_fit(gpu.memory, gpu.name)
         device = Device(gpu, Artifacts([self.bundle.path, cache_folder()]))
         return Speaker(GpuMachine(self.bundle, plan, device), self.manifest.task)

@@ -316,6 +316,12 @@ def test_a_bad_checkpoint_is_refused(copy, file, change, cause):
         unbuilt(copy)
 
 
+@pytest.mark.parametrize("option", [{"max_batch": 2}, {"quantize": "int4"}, {"kv_cache": "fp8"}, {"speculate": 1}])
+def test_options_for_language_models_are_refused(folders, option):
+    with pytest.raises(EdgeLLMError, match=next(iter(option))):
+        unbuilt(folders["design"], **option)
+
+
 def test_logits_that_are_not_finite_are_refused_and_do_not_spoil_the_next_text(models):
     model = emulated(models["design"], "none")
     speaker, table = model.start().session, "talker.model.text_embedding.weight"

@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 
 from edgellm.errors import CheckpointError, EdgeLLMError, first_line
 from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, Checkpoint, locate
+from edgellm.frontend.quantized.scheme import Scheme
 from edgellm.frontend.qwen3_tts.config import CODEC_FOLDER, Config, is_qwen3_tts
 from edgellm.frontend.qwen3_tts.layers import Qwen3TTS
 from edgellm.frontend.qwen3_tts.programs import LEAD, SPAN, trace_speech
@@ -31,6 +32,9 @@ class SpeechSource(Source):
     def __init__(self, model: str, options: Options) -> None:
         if options.max_batch != 1:
             raise EdgeLLMError("A speech model says one text at a time. Leave max_batch out.")
+        if asked := next((name for name in ("quantize", "kv_cache", "speculate") if getattr(options, name)), None):
+            raise EdgeLLMError(f"{asked} is for language models, not speech. Leave it out.")
+        self.scheme = Scheme()
         self.options, self.loaded, self.checkpoint, self.constants, self._stored_as = options, None, None, {}, {}
         self.folder = locate(model, [*SMALL_FILES, f"{CODEC_FOLDER}/config.json"])
         self.name = str(self.folder) if Path(model).expanduser().is_dir() else model
