@@ -55,7 +55,6 @@ class Model:
         check_choice("device", device, DEVICES)
         self.bundle, self.device = bundle, device
         self.manifest, self.module = self.bundle.manifest, self.bundle.module()
-        self.vocabulary = self.module.graphs["head"].outputs[0].dim(2)
         self._shared: SharedSession | None = None
         self._starting = threading.Lock()
 
@@ -109,6 +108,13 @@ class Model:
         self, audio: Any, language: str | None = None, timestamps: bool = False, **settings: Any
     ) -> list[Transcript]:
         raise EdgeLLMError(f"{self.manifest.architecture} does not take speech. Use a Whisper checkpoint.")
+
+    def speak(self, text: Any, speaker: str | None = None, language: str | None = None, **settings: Any) -> Any:
+        raise EdgeLLMError(f"{self.manifest.architecture} does not speak. Compile a Qwen3-TTS checkpoint.")
+
+    @cached_property
+    def vocabulary(self) -> int:
+        return self.module.graphs["head"].outputs[0].dim(2)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -173,9 +179,12 @@ class Model:
 
 
 def model_of(bundle: Bundle, device: str) -> Model:
-    from edgellm.encoder_decoder import MODELS  # imports this file
+    # These import this file.
+    from edgellm.encoder_decoder import MODELS
+    from edgellm.speech import SpeechModel
 
-    return MODELS.get(bundle.manifest.task.get("kind", ""), Model)(bundle, device)
+    kinds: dict[str, type[Model]] = {**MODELS, "speech": SpeechModel}
+    return kinds.get(bundle.manifest.task.get("kind", ""), Model)(bundle, device)
 
 
 def check_device(device: str) -> None:

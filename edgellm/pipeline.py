@@ -16,6 +16,7 @@ from edgellm.errors import EdgeLLMError
 from edgellm.frontend.encoder_decoder import trace_encoder_decoder
 from edgellm.frontend.export import refusing
 from edgellm.frontend.quantized.choice import LowBits
+from edgellm.frontend.qwen3_tts.source import SpeechSource, open_source
 from edgellm.frontend.source import Source
 from edgellm.frontend.trace import refusal, trace
 from edgellm.frontend.vision import trace_tower
@@ -51,15 +52,22 @@ class Analysis:
             self.plan.check_fit(self.available_memory, f"the {self.plan.target.name} device")
 
 
+def _trace(source: Source) -> tuple[Module, dict[str, Any]]:
+    """The model's programs, and what the loop around them must know."""
+    if isinstance(source, SpeechSource):
+        return source.trace(), source.task
+    if source.model.config.is_encoder_decoder:
+        return trace_encoder_decoder(source)
+    module = trace(source)
+    if source.images:
+        module.graphs["tower"] = trace_tower(source)
+    return module, source.images
+
+
 def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
     progress("Tracing the model")
     options = source.options
-    if source.model.config.is_encoder_decoder:
-        module, task = trace_encoder_decoder(source)
-    else:
-        module, task = trace(source), source.images
-    if source.images:
-        module.graphs["tower"] = trace_tower(source)
+    module, task = _trace(source)
     link = "plugin" if options.link == "plugin" else "split"
     low_bits = LowBits(source)
     packings = low_bits.choose if low_bits.wanted else None
@@ -101,7 +109,7 @@ def export(
         tensorrt.require_plugins()
     with bundle.replacing(path) as folder:
         progress("Reading the config")
-        source = Source(model, options)
+        source = open_source(model, options)
         source.open_weights(fetch=False)
         analysis = analyse(source, target, progress)
         analysis.check_fit()

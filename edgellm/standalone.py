@@ -50,6 +50,8 @@ def write_standalone(
         raise EdgeLLMError("A standalone engine takes text only. Compile the model with vision=False (--no-vision).")
     if "encoder" in module.graphs:
         raise EdgeLLMError("An encoder-decoder model is two networks, so it cannot be one engine. Export a bundle.")
+    if manifest.task.get("kind") == "speech":
+        raise EdgeLLMError("A speech model is several programs, so it cannot be one engine. Export a bundle.")
     with replacing(path) as folder:
         if manifest.signature:
             network, names, state = _plain(module, manifest.signature)

@@ -70,6 +70,8 @@ class Verdict:
 
 def verify_model(model: Model, source: str | None, trust_remote_code: bool, progress: Callable[[str], None]) -> Verdict:
     manifest = model.manifest
+    if manifest.task.get("kind") == "speech":
+        raise EdgeLLMError("transformers has no Qwen3-TTS to compare with. docs/tts.md says how to check this bundle.")
     if manifest.random_weights:
         raise EdgeLLMError("This bundle has random weights, so there is no original to compare it with.")
     if not (source := source or manifest.source):

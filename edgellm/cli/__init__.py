@@ -13,6 +13,7 @@ from edgellm.cli.doctor import doctor
 from edgellm.cli.export import export
 from edgellm.cli.inspect import inspect
 from edgellm.cli.run import run
+from edgellm.cli.speak import speak
 from edgellm.cli.transcribe import transcribe
 from edgellm.cli.verify import verify
 from edgellm.errors import EdgeLLMError
@@ -24,7 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (export, run, transcribe, check, verify, inspect, doctor):
+for _command in (export, run, transcribe, speak, check, verify, inspect, doctor):
     app.command()(_command)
 
 

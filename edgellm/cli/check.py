@@ -46,11 +46,11 @@ def check(
     with progress() as tell:
         from edgellm.describe import describe
         from edgellm.destination import find_destination
-        from edgellm.frontend.source import Source
+        from edgellm.frontend.qwen3_tts.source import open_source
         from edgellm.pipeline import analyse
 
         where = find_destination(target)
-        analysis = analyse(Source(model, options), where.target, tell)
+        analysis = analyse(open_source(model, options), where.target, tell)
     report, available = describe(analysis.manifest, analysis.plan), analysis.available_memory
     fits = report["memory"]["total"] <= available if available else None
     report |= {"compiles": True, "fits": fits, "available_memory": available}

@@ -38,7 +38,8 @@ def locate(model: str, patterns: list[str]) -> Path:
     if path.exists():
         raise CheckpointError(f"{path} is a file. Give the folder that holds config.json and the safetensors weights.")
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        nested = any("/" in pattern for pattern in patterns)
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=None if nested else ["*/*"]))
     except Exception as error:
         raise CheckpointError(
             f"{model!r} is not a folder, and could not be fetched from the Hugging Face hub ({first_line(error)}). "
@@ -80,11 +81,11 @@ def read_config(folder: Path, view: str, trust_remote_code: bool) -> Any:
 class Checkpoint:
     """Safetensors files, seen through transformers' conversion mapping. Opening one reads only headers."""
 
-    def __init__(self, folder: Path, model: Any, scheme: Scheme | None = None) -> None:
+    def __init__(self, folder: Path, model: Any, scheme: Scheme | None = None, others: Sequence[Path] = ()) -> None:
         self.folder, self.model = folder, model
         self.files: dict[str, Path] = {}
         self.headers: dict[str, Header] = {}
-        for path in _weight_files(folder):
+        for path in (path for each in (folder, *others) for path in _weight_files(each)):
             try:
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (not iterable)
