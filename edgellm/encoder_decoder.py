@@ -14,6 +14,7 @@ from edgellm.artifacts import Artifacts, cache_folder
 from edgellm.driver import require_gpu
 from edgellm.errors import EdgeLLMError
 from edgellm.machine import Machine
+from edgellm.merging import Merges
 from edgellm.model import Model
 from edgellm.options import USE_CPU
 from edgellm.plan import Plan
@@ -31,16 +32,22 @@ SEAM = -1  # in a session's text, the source comes before this and the decoder's
 
 
 class SeamSession:
-    """`Session` over an encoder and a decoder, so that `generate` serves them as it stands."""
+    """`Session` over an encoder and a decoder, so that `generate` serves them. Their prompts have no images to merge."""
 
     def __init__(self, loop: EncoderDecoder) -> None:
-        self.loop = loop
+        self.loop, self.machine = loop, loop.machine
 
-    def decode(self, prompts: Sequence[list[int]], sampling: Sampling, steps: int) -> Iterator[list[int]]:
+    def decode(
+        self, prompts: Sequence[list[int]], sampling: Sampling, steps: int, merges: Merges | None = None
+    ) -> Iterator[list[int]]:
         return self.loop.decode(*_unjoin(prompts), sampling, steps)
 
     def logits(
-        self, texts: Sequence[list[int]], stepwise: int = 0, observe: Observer | None = None
+        self,
+        texts: Sequence[list[int]],
+        stepwise: int = 0,
+        observe: Observer | None = None,
+        merges: Merges | None = None,
     ) -> list[NDArray[Any]]:
         """Only those after the decoder's tokens, which are all fed as decode steps."""
         pairs = zip(*_unjoin(texts), strict=True)

@@ -9,8 +9,10 @@ import torch
 from emulator.device import TARGET, EmulatedDevice
 
 import edgellm
+from edgellm.bench.timing import READ
 from edgellm.frontend import skeleton
 from edgellm.kernels.nvrtc import SOURCES, compile_kernel
+from edgellm.kernels.sampling import sampling_kernels
 from edgellm.plan import Plan
 from edgellm.runtime.session import GpuSession
 from edgellm.sampling import Sampling
@@ -116,9 +118,14 @@ def test_recurrent_state_holds_over_512_steps_and_agrees_with_chunked_prefill(na
 
 @pytest.mark.xdist_group("qwen3.5-moe")
 @pytest.mark.parametrize("target", ["sm87", "sm90", "sm110", "sm120"])
-def test_every_kind_of_kernel_compiles_for_each_target_within_its_shared_memory(target):
-    model, chosen = compiled("qwen3.5-moe"), TARGETS[target]
-    kernels = {kernel.name: kernel for kernel in Plan(model.module, chosen, "auto", 128).kernels(["lm_head.weight"])}
+def test_every_kind_of_kernel_compiles_for_each_target_within_its_shared_memory(no_builds, target):
+    chosen, packed = (
+        TARGETS[target],
+        edgellm.compile(tiny.model("qwen3"), "thor", device="cpu", quantize="nvfp4", activations="float"),
+    )
+    floats = Plan(compiled("qwen3.5-moe").module, chosen, "auto", 128).kernels(["lm_head.weight"])
+    others = [*Plan(packed.module, chosen, "auto", 128).kernels([]), *sampling_kernels(256, 128, 3), READ]
+    kernels = {kernel.name: kernel for kernel in [*others, *floats]}
     assert kernels.keys() == {path.stem for path in SOURCES.glob("*.cu")}
     for kernel in kernels.values():
         assert kernel.shared <= chosen.shared_memory

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import typer
 
+from edgellm.cli.bench import bench
 from edgellm.cli.check import check
 from edgellm.cli.doctor import doctor
 from edgellm.cli.export import export
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (export, run, transcribe, speak, check, verify, inspect, doctor):
+for _command in (export, run, transcribe, speak, check, verify, inspect, bench, doctor):
     app.command()(_command)
 
 

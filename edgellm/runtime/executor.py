@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from edgellm.ir import Graph, Value, evaluate
+from edgellm.ir import Graph, Node, Value, evaluate
 from edgellm.kernels.loader import arguments_of
 from edgellm.memory import Layout
 from edgellm.runtime.device import Device
@@ -25,17 +25,27 @@ class Executor:
         self.counters = device.allocate(4 * max(counters, default=0))
 
     def run(
-        self, name: str, sizes: dict[str, int], inputs: Mapping[str, int], output: int, observe: Observer | None = None
+        self,
+        name: str,
+        sizes: dict[str, int],
+        inputs: Mapping[str, int],
+        output: int,
+        observe: Observer | None = None,
+        only: Iterable[Node] | None = None,
+        apart: Mapping[Value, int] | None = None,
     ) -> list[int]:
-        """`inputs` gives each input's address by name, and `output` that of the first output. Returns those of all."""
+        """`inputs` gives each input's address by name, and `output` that of the first output. Returns those of all.
+
+        For timing, `only` chooses steps, and `apart` gives values addresses outside the arena.
+        """
         graph, layout = self.programs[name], self.layouts[name]
-        homes = {value: self.arena + offset for value, offset in layout.offsets.items()}
+        homes = {value: self.arena + offset for value, offset in layout.offsets.items()} | dict(apart or {})
         homes |= {layout.homes[graph.outputs[0]]: output} | {value: inputs[value.name] for value in graph.inputs}
 
         def addresses(values: Iterable[Value | None]) -> list[int]:
             return [homes[layout.homes[value]] if value else 0 for value in values]
 
-        for node in graph.nodes:
+        for node in graph.nodes if only is None else only:
             operands, results = addresses(node.operands), addresses(node.outputs)
             if node.op == "engine":
                 self.device.enqueue(self.engines[node.attrs["graph"]], sizes, operands + results, self.workspace)

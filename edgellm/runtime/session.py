@@ -57,7 +57,7 @@ class GpuSession:
         with self.device.current():
             for _ in self._prefill(prompts, merges, speculator=speculator):
                 pass
-            self._feed([prompt[-1:] for prompt in prompts], [len(prompt) - 1 for prompt in prompts])
+            self.feed([prompt[-1:] for prompt in prompts], [len(prompt) - 1 for prompt in prompts])
         for tokens in (
             speculator.decode(prompts[0], sampling, steps) if speculator else self._plain(prompts, sampling, steps)
         ):
@@ -105,7 +105,7 @@ class GpuSession:
                     shape = (min(self.scored_rows, count - first), vocabulary)
                     rows[sequence].append(self.device.download(self.logits_address, shape, _FLOAT))
             for left in range(stepwise, 0, -1):
-                self._feed([[text[-left]] for text in texts], [len(text) - left for text in texts])
+                self.feed([[text[-left]] for text in texts], [len(text) - left for text in texts])
                 self.device.replay(("step", batch), partial(self._step, batch))
                 self.device.replay(("head", batch), partial(self._head, batch))
                 for own, row in zip(
@@ -139,7 +139,7 @@ class GpuSession:
             for past in range(0, len(text), chunk):
                 tokens = text[past : past + chunk]
                 length = min(padded_length(len(tokens)), chunk, self.plan.context - past)
-                self._feed([tokens + tokens[-1:] * (length - len(tokens))], [past], len(tokens), len(text))
+                self.feed([tokens + tokens[-1:] * (length - len(tokens))], [past], len(tokens), len(text))
                 self._offer(chunk_inputs(merges, sequence, past, length))
                 run = partial(self.executor.run, "prefill", {"tokens": length}, self.inputs, self.chunk_hidden)
                 if observe:
@@ -161,7 +161,7 @@ class GpuSession:
         for name in arrays.keys() & self.inputs.keys():
             self.device.upload(self.inputs[name], arrays[name])
 
-    def _feed(self, tokens: list[list[int]], past: list[int], count: int = 1, length: int | None = None) -> None:
+    def feed(self, tokens: list[list[int]], past: list[int], count: int = 1, length: int | None = None) -> None:
         given = {
             "tokens": tokens,
             "past": past,

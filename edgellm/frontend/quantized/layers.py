@@ -265,7 +265,8 @@ class Awq(Gptq):
         return self._rows("qzeros")
 
     def _rows(self, suffix: str) -> Tensor:
-        return from_words(self.read(suffix), 4).unflatten(1, (-1, 8))[..., AWQ_NIBBLES].flatten(1).T
+        nibbles: Tensor = from_words(self.read(suffix), 4).unflatten(1, (-1, 8))
+        return nibbles[..., AWQ_NIBBLES].flatten(1).T
 
 
 def find_layers(headers: Mapping[str, Header], read: Callable[[str], Tensor], scheme: Scheme) -> dict[str, Layer]:

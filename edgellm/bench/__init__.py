@@ -1,0 +1,1 @@
+"""How fast a bundle generates, how fast the memory would let it, and where the difference goes."""
