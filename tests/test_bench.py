@@ -37,7 +37,8 @@ def test_a_step_reads_the_layers_the_head_one_embedding_the_chosen_experts_and_t
     chosen = config.num_experts_per_tok / config.num_experts if "moe" in name else 1
     cache = config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * 40
     expected = layer_bytes(model, chosen) + 4 * (model.lm_head.weight.numel() + 2 * config.hidden_size + cache)
-    assert step_bytes(model, 40, link) == pytest.approx(expected, abs=256)  # RoPE's frequencies
+    again = config.num_hidden_layers * config.hidden_size * ("moe" in name)  # the router reads the norm's gain too
+    assert step_bytes(model, 40, link) == expected + 4 * (again + model.model.rotary_emb.inv_freq.numel())
 
 
 def test_low_bit_weights_count_as_they_are_stored(no_builds):
