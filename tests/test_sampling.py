@@ -51,8 +51,8 @@ def test_draws_follow_the_distribution_of_transformers():
 
 def pick_on(device, logits, texts, sampling):
     sampler = Sampler(device, logits.shape[1], 100, len(texts))
-    device.load_kernel(sampler.score)
-    device.load_kernel(sampler.pick)
+    for kernel in sampler.kernels:
+        device.load_kernel(kernel)
     past = np.array([len(text) - 1 for text in texts], np.int32)
     inputs = {name: upload(device, past) for name in ("tokens", "past", "length")}
     sampler.start(texts, sampling)
@@ -82,9 +82,9 @@ def test_logits_that_are_not_finite_are_reported(device, temperature):
 @pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=repr)
 def test_random_weights_are_the_same_on_both_devices(device, dtype):
     weight = Value(TensorType(dtype, (70, 33)), "some.weight")
-    (key, bound), address = weight_noise(weight), device.allocate(weight.type.nbytes())
+    (key, bound, mask), address = weight_noise(weight), device.allocate(weight.type.nbytes())
     device.load_kernel(random_kernel(dtype))
     arguments = [ctypes.c_uint64(address), ctypes.c_uint64(70 * 33), ctypes.c_uint(key), ctypes.c_float(bound)]
-    device.launch(random_kernel(dtype), (3,), arguments)
+    device.launch(random_kernel(dtype), (3,), [*arguments, ctypes.c_uint(mask)])
     assert (device.download(address, (70, 33), dtype.numpy) == random_weight(weight)).all()
     assert random_weight(weight).astype(np.float32).std() == pytest.approx(33**-0.5, rel=0.05)
