@@ -32,7 +32,7 @@ SEAM = -1  # in a session's text, the source comes before this and the decoder's
 
 
 class SeamSession:
-    """`Session` over an encoder and a decoder, so that `generate` serves them. Their prompts have no images to merge."""
+    """`Session` over an encoder and a decoder, so that `generate` serves them. Their prompts have no images."""
 
     def __init__(self, loop: EncoderDecoder) -> None:
         self.loop, self.machine = loop, loop.machine

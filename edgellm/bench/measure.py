@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from statistics import median
@@ -18,10 +19,10 @@ from edgellm.driver import require_gpu
 from edgellm.errors import EdgeLLMError
 from edgellm.model import Model, model_of
 from edgellm.options import check_integer
-from edgellm.plan import Plan
 from edgellm.runtime.device import Device
 from edgellm.runtime.session import GpuSession, padded_length
 from edgellm.targets import GIB
+from edgellm.tasks.generate import Stats
 
 
 @dataclass(frozen=True)
@@ -62,16 +63,24 @@ def bench(bundle: Bundle, case: Case) -> dict[str, Any]:
 
 
 def measure(model: Model, case: Case, ceiling: float) -> dict[str, Any]:
-    """A step gives one token to each sequence or, with speculation, is one round."""
+    generate = generator(model, case)
+    generate()  # captures the graphs
+    return summary(model, case, ceiling, [generate() for _ in range(case.repeats)])
+
+
+def generator(model: Model, case: Case) -> Callable[[], Stats]:
     prompts = np.random.default_rng(0).choice(model.vocabulary, (case.batch, case.context)).tolist()
     settings = {"temperature": case.temperature, "seed": 0, "stop_tokens": []}
-    # The first call captures the graphs.
-    _, *runs = (model.generate_batch(prompts, case.new_tokens, **settings)[0].stats for _ in range(case.repeats + 1))
+    return lambda: model.generate_batch(prompts, case.new_tokens, **settings)[0].stats
+
+
+def summary(model: Model, case: Case, ceiling: float, runs: Sequence[Stats]) -> dict[str, Any]:
+    """A step gives one token to each sequence or, with speculation, is one round."""
     steps = sorted(stats.decode_seconds / (stats.rounds or stats.new_tokens - 1) for stats in runs)
     plan, traffic = _session(model).plan, Traffic({"batch": case.batch}, case.context + case.new_tokens // 2)
     step_bytes = sum(
         traffic.of(node, plan.layouts[name].homes)
-        for name in _step_programs(plan, case)
+        for name in _step_programs(_session(model), case)
         for node in plan.programs[name].nodes
     )
     rate, rounds = case.batch * median(s.tokens_per_second for s in runs), sum(s.rounds for s in runs)
@@ -107,18 +116,19 @@ def profiles(model: Model, case: Case) -> list[Kind]:
     with shared.lock, session.device.current():
         shared.take(None)
         session.feed([[0]] * case.batch, [context] * case.batch)
-        traffic, names = Traffic({"batch": case.batch}, context), dict.fromkeys(_step_programs(session.plan, case))
+        traffic, names = Traffic({"batch": case.batch}, context), dict.fromkeys(_step_programs(session, case))
         kinds = [kind for name in names for kind in profile(session, name, traffic)]
         session.feed([[n % model.vocabulary for n in range(tokens)]], [past], tokens, past + tokens)
         return kinds + profile(session, "prefill", Traffic({"tokens": tokens}, past + tokens))
 
 
-def _step_programs(plan: Plan, case: Case) -> list[str]:
+def _step_programs(session: GpuSession, case: Case) -> list[str]:
     if case.batch > 1:
         return ["decode_batch", "head_batch"]
-    if not plan.drafts:
+    if not session.speculator:
         return ["decode", "head"]
-    return ["verify", "head_verify", "draft_first", *["draft"] * (plan.drafts - 1), *["draft_head"] * plan.drafts]
+    drafts = session.plan.drafts
+    return ["verify", "head_verify", "draft_first", *["draft"] * (drafts - 1), *["draft_head"] * drafts]
 
 
 def _session(model: Model) -> GpuSession:

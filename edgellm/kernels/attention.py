@@ -13,6 +13,8 @@ from edgellm.kernels.products import MAX_ROWS
 from edgellm.targets import Target
 
 MAX_HEAD_SIZE = 512
+DECODE_STAGES = (1,)
+DECODE_RESIDENT = 2
 
 
 def attention_launch(node: Node, largest: dict[str, int], target: Target) -> Launch | None:
@@ -32,7 +34,9 @@ def attention_launch(node: Node, largest: dict[str, int], target: Target) -> Lau
     widest = max(key_size, value_size) * q.dtype.itemsize
     tile_sizes = [n for n in (64, 32, 16) if n * widest <= 16384] or [16]
     # The first layout that fits, from the fastest down.
-    for stages, row_warps, tile in product((2, 1), (1,) if decode else (4, 2, 1), tile_sizes):
+    for stages, row_warps, tile in product(
+        DECODE_STAGES if decode else (2, 1), (1,) if decode else (4, 2, 1), tile_sizes
+    ):
         shared = (16 * row_warps * key_stride + stages * tile * (key_stride + value_stride)) * q.dtype.itemsize
         if shared + 16 <= target.shared_memory:
             break
@@ -58,9 +62,9 @@ def attention_launch(node: Node, largest: dict[str, int], target: Target) -> Lau
         KEYS=tile,
         STAGES=stages,
         SPLIT=decode,
-    )
+    ).abreast(DECODE_RESIDENT if decode else 3)
     teams = kv_heads * ceil_div(ratio, 16)  # of blocks that share their rows, in one sequence's decode step
-    wanted = ceil_div(2 * target.multiprocessors, teams * ceil_div(evaluate(batch, largest), 2))
+    wanted = max(1, DECODE_RESIDENT * target.multiprocessors // (teams * ceil_div(evaluate(batch, largest), 2)))
     splits = min(wanted, ceil_div(attrs["window"] or attrs["chunk"] or capacity, tile)) if decode else 1
     return Launch(
         kernel,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from edgellm.ir import DType, Size, evaluate
@@ -21,11 +21,15 @@ class Kernel:
     defines: tuple[tuple[str, float], ...]
     threads: int
     shared: int  # bytes of dynamic shared memory
+    resident: int = 1  # blocks that must find shared memory on one multiprocessor
 
     @classmethod
     def of(cls, name: str, threads: int, shared: int = 0, **defines: Define) -> Kernel:
         numbers = {key: _CODES[v] if v is None or isinstance(v, DType) else v for key, v in defines.items()}
         return cls(name, tuple(sorted((numbers | {"THREADS": threads}).items())), threads, shared)
+
+    def abreast(self, resident: int) -> Kernel:
+        return replace(self, resident=resident)
 
     @property
     def entry(self) -> str:

@@ -10,9 +10,13 @@ from cuda.bindings import driver as cuda
 
 from edgellm.driver import call
 from edgellm.ir import evaluate
+from edgellm.ir.sizes import ceil_div
 from edgellm.kernels.launch import Kernel, Launch
 
 Argument = ctypes.c_uint64 | ctypes.c_int | ctypes.c_uint | ctypes.c_float
+USUAL_SHARE = 50
+_RESERVED = 1024  # bytes of shared memory that the driver adds to each block
+_OF = cuda.CUfunction_attribute
 
 
 def load_function(kernel: Kernel, cubin: bytes, recompile: Callable[[], bytes]) -> tuple[Any, Any]:
@@ -21,9 +25,23 @@ def load_function(kernel: Kernel, cubin: bytes, recompile: Callable[[], bytes]) 
     if status != cuda.CUresult.CUDA_SUCCESS:  # from an NVRTC newer than this driver
         module = call("cuModuleLoadData", recompile())
     function = call("cuModuleGetFunction", module, kernel.entry.encode())
-    limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-    call("cuFuncSetAttribute", function, limit, kernel.shared)
+    call("cuFuncSetAttribute", function, _OF.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared)
+    call(
+        "cuFuncSetAttribute", function, _OF.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, _share(kernel, function)
+    )
     return module, function
+
+
+def _share(kernel: Kernel, function: Any) -> int:
+    """The percentage of a multiprocessor's shared memory to ask for. The rest is L1, which holds the loads in flight.
+
+    The split changes only when a multiprocessor is idle, which with dependent launch it never is. Left to the driver,
+    attention would take it all, and every product after it would run short of loads.
+    """
+    size = cuda.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR
+    whole = call("cuDeviceGetAttribute", size, call("cuCtxGetDevice"))
+    block = kernel.shared + call("cuFuncGetAttribute", _OF.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function) + _RESERVED
+    return max(USUAL_SHARE, min(100, ceil_div(100 * kernel.resident * block, whole)))
 
 
 def launch_function(

@@ -51,7 +51,7 @@ def packed_launch(p: Product, weight: Node, target: Target) -> Launch:
     kernel = Kernel.of(
         "packed_product", 32 * WARPS, shared if staged else 0, RESIDENT=RESIDENT, **_defines(p, weight), **own
     )
-    return p.launch(kernel, ceil_div(tiles, WARPS // split), (RESIDENT + 1) * target.multiprocessors)
+    return p.launch(kernel.abreast(RESIDENT), ceil_div(tiles, WARPS // split), RESIDENT * target.multiprocessors)
 
 
 def tiles_launch(p: Product, weight: Node, target: Target) -> Launch | None:
@@ -62,7 +62,10 @@ def tiles_launch(p: Product, weight: Node, target: Target) -> Launch | None:
     if shared + 16 > target.shared_memory:
         return None
     defines = _defines(p, weight) | {"ROWS": rows, "STAGED_STRIDE": stride // p.dtype.itemsize}
-    kernel, features = Kernel.of("packed_tiles", 128, shared, **defines), Blocks(p.outputs, 64 if p.gated else 128)
+    kernel, features = (
+        Kernel.of("packed_tiles", 128, shared, **defines).abreast(3),
+        Blocks(p.outputs, 64 if p.gated else 128),
+    )
     if p.chosen:
         return Launch(kernel, (Blocks(1), features, Blocks(weight[0].shape[0])), (p.rows * p.chosen,))
     return Launch(kernel, (Blocks(p.rows, rows), features), (p.rows,))

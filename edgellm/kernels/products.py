@@ -16,6 +16,7 @@ WARPS = 8
 STATIC_SHARED = 9 * 1024  # an upper bound
 STAGING_BUDGET = 48 * 1024  # past this, x is read where it lies unless it needs a norm
 BLOCKS_PER_MULTIPROCESSOR = 3
+SMALL = 96 * 1024  # bytes of a matrix for each multiprocessor, up to which latency counts for more than bandwidth
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Product:
             "UP_ROW": up_row,
             "CHOSEN": self.chosen,
             "CHOICES_PER_INPUT": self.choices_per_input,
+            "AHEAD": 0,
         }
 
     def launch(self, kernel: Kernel, groups: int, blocks: int) -> Launch:
@@ -88,7 +90,8 @@ def fits_norm(p: Product, target: Target) -> bool:
 
 def product_launch(p: Product, target: Target) -> Launch:
     steps = ceil_div(p.inner * p.dtype.itemsize, 64)  # loads that one lane would make for a whole tile
-    in_flight = 6 if p.gated else 12
+    small = p.weight_rows * p.inner * p.dtype.itemsize <= SMALL * target.multiprocessors
+    in_flight = (12 if small else 8) // (2 if p.gated else 1)
     tiles = ceil_div(p.outputs, 8)
     # Short matrices need every warp on one tile to fill the GPU. Tall ones save on reductions with fewer.
     split = WARPS if tiles < 512 else next((n for n in (2, 4) if steps <= n * in_flight), WARPS)
@@ -96,8 +99,10 @@ def product_launch(p: Product, target: Target) -> Launch:
     stride, shared = staging(p)
     staged = p.norm is not None or shared <= STAGING_BUDGET
     own = {"SPLIT": split, "UNROLL": ceil_div(steps, split * batches), "STAGED_STRIDE": stride if staged else 0}
-    kernel = Kernel.of("product", 32 * WARPS, shared if staged else 0, SWIZZLED=False, **p.defines(), **own)
-    return p.launch(kernel, ceil_div(tiles, WARPS // split), BLOCKS_PER_MULTIPROCESSOR * target.multiprocessors)
+    defines = p.defines() | own | {"SWIZZLED": False, "AHEAD": 2 if small else 0}
+    kernel = Kernel.of("product", 32 * WARPS, shared if staged else 0, **defines)
+    resident = BLOCKS_PER_MULTIPROCESSOR if kernel.shared <= STAGING_BUDGET * 3 // 4 else 2
+    return p.launch(kernel.abreast(resident), ceil_div(tiles, WARPS // split), resident * target.multiprocessors)
 
 
 def grouped_launch(p: Product, experts: int, target: Target) -> Launch | None:

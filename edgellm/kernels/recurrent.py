@@ -75,4 +75,4 @@ def delta_launch(node: Node, fusion: DeltaFusion) -> Launch:
         return Launch(Kernel.of("delta_step", 512, 0, **defines), (Blocks(heads), Blocks(batch)), updates={1: 7})
     shared = 4 * CHUNK * (3 * (round_up(key_size, 16) + 4) + 4 * (CHUNK + 4) + 3)
     grid = (Blocks(value_size, CHUNK), Blocks(heads), Blocks(batch))
-    return Launch(Kernel.of("delta_chunk", 256, shared, **defines), grid, (tokens,), {1: 7})
+    return Launch(Kernel.of("delta_chunk", 256, shared, **defines).abreast(3), grid, (tokens,), {1: 7})

@@ -1,0 +1,85 @@
+"""Decode and prefill, through `generate`, beside the peers."""
+
+import timeit
+from dataclasses import asdict, replace
+
+import peers
+import pytest
+import torch
+
+from edgellm.bench.measure import Case, generator, profiles, summary
+
+LONG = {"prefill_chunk": 2048}
+# The shape, `compile`'s options and the tokens of prompt.
+CASES = {
+    "qwen3-0.6b": ("qwen3-0.6b", {}, 512),
+    "llama-3.2-1b": ("llama-3.2-1b", {}, 512),
+    "qwen3-8b": ("qwen3-8b", LONG | {"max_batch": 8}, 512),
+    "qwen3-8b-int4": ("qwen3-8b", LONG | {"quantize": "int4", "quantize_head": True}, 512),
+    "qwen3.5-27b-nvfp4": ("qwen3.5-27b", LONG | {"quantize": "nvfp4", "speculate": 3, "vision": False}, 512),
+    "gemma-4-31b": ("gemma-4-31b", {"max_context": 8448}, 8192),
+}
+FLOAT_CASES = [name for name, (_, options, _) in CASES.items() if "quantize" not in options]
+
+
+def timed(benchmark, model, case, ceiling):
+    generate, runs = generator(model, case), []
+    generator(model, replace(case, new_tokens=6))()  # captures the graphs
+    benchmark.pedantic(lambda: runs.append(generate()), rounds=case.repeats)
+    benchmark.extra_info |= summary(model, case, ceiling(), runs)
+
+
+def further(model, case, ceiling):
+    """A case that shares the model of the one that is benchmarked."""
+    generate = generator(model, case)
+    generate()
+    report = summary(model, case, ceiling(), [generate() for _ in range(case.repeats)])
+    return report | {"profile": list(map(asdict, profiles(model, case)))}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_edgellm(benchmark, compiled, ceiling, name):
+    shape, options, context = CASES[name]
+    model, case, info = compiled(shape, **options), Case(context), benchmark.extra_info
+    if "speculate" in options:  # the plain step is the same bundle's, with its drafts set aside
+        session = model.start().session
+        speculator, session.speculator = session.speculator, None
+    timed(benchmark, model, case, ceiling)
+    info["profile"] = list(map(asdict, profiles(model, case)))
+    if "speculate" in options:
+        session.speculator = speculator
+        info["speculating"] = further(model, Case(new_tokens=32), ceiling)
+    if "max_batch" in options:
+        info["batch"] = further(model, Case(batch=options["max_batch"]), ceiling)
+    if "prefill_chunk" in options:
+        info["long_prompt"] = further(model, Case(options["prefill_chunk"], 2), ceiling)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_no_kernels(benchmark, compiled, ceiling, name):
+    """Plain layers read the whole cache, so it is made no longer than it must be."""
+    shape, options, context = CASES[name]
+    plain = {"kernels": "none", "max_context": context + 128, "max_batch": 1, "speculate": 0, "prefill_chunk": 512}
+    timed(benchmark, compiled(shape, **options | plain), Case(context, 32), ceiling)
+
+
+@pytest.mark.parametrize("name", FLOAT_CASES)
+@pytest.mark.parametrize("peer", ["transformers_generate", "bare_graph"])
+def test_peer(benchmark, peer, name):
+    shape, _, context = CASES[name]
+    count, prompt = Case().new_tokens, torch.randint(1000, (1, context), device="cuda")
+    with torch.no_grad():
+        generate = getattr(peers, peer)(peers.stock(shape), prompt, count)
+        generate(8), generate(8)
+        benchmark.pedantic(generate, (count,), rounds=3)
+        first = min(timeit.repeat(lambda: generate(1), number=1, repeat=3))
+    step = (benchmark.stats["median"] - first) / (count - 1)
+    benchmark.extra_info |= {"step_seconds": step, "first_token_seconds": first}
+
+
+def test_torch_tensorrt_prefill(benchmark):
+    pytest.importorskip("torch_tensorrt")
+    with torch.no_grad():
+        run = peers.torch_tensorrt_prefill("qwen3-0.6b", torch.randint(1000, (1, 512), device="cuda"))
+        benchmark.pedantic(run, rounds=20, warmup_rounds=3)
+    benchmark.extra_info["first_token_seconds"] = benchmark.stats["median"]
