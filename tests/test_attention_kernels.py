@@ -139,5 +139,28 @@ def test_norm_rotation_and_cache_write_from_one_projection(device, dtype, rotary
         *caches,
         at=at(decode),
         kernels=kernels,
-        expect=["rope", "attention"] if kernels == "auto" else None,
+        expect=["rope", "attention"][decode:] if kernels == "auto" else None,
     )
+
+
+@BOTH
+@pytest.mark.parametrize(("dtype", "ratio", "size"), [(BF16, 6, 256), (F32, 1, 24), (F16, 9, 64)], ids=str)
+def test_a_layer_with_a_cache_write_and_an_output_gate(device, dtype, ratio, size, decode):
+    """The new key falls in a block's first tile, in a later one, and alone in its block."""
+    c = Case(batch=3) if decode else Case(tokens=40)
+    batch, tokens = (BATCH, 1) if decode else (1, TOKENS)
+    past, paired = c.input(I32, batch, values=(64, 0, 2240)), c.input(dtype, batch, tokens, 2 * ratio, 2 * size)
+    caches = [
+        c.op(
+            "kv_update",
+            c.input(dtype, batch, 2, 2300, size, role="cache"),
+            c.input(dtype, batch, tokens, 2, size),
+            past,
+        )
+        for _ in "kv"
+    ]
+    q, gate = (c.slice(paired, 3, first, size) for first in (0, size))
+    mixed = c.op("attention", q, *caches, past, None, scale=size**-0.5, softcap=0.0, window=0, chunk=0)
+    flat = (batch, tokens, 2 * ratio * size)
+    out = c.mul(c.reshape(mixed, flat), c.op("sigmoid", c.reshape(gate, flat)))
+    check(device, c, out, *caches, at=at(decode), expect=["rope", "attention"][decode and ratio <= 8 :])

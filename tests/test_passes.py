@@ -131,7 +131,7 @@ def decode_steps(plan, layer):
 
 
 def test_a_dense_layer_decodes_in_six_kernels():
-    assert decode_steps(planned("qwen3"), 1) == ["product", "rope", "attention", "product", "product", "product"]
+    assert decode_steps(planned("qwen3"), 1) == ["product", "attention", "product", "product", "product"]
 
 
 def test_a_gated_deltanet_layer_decodes_in_six_kernels_and_keeps_its_own_key_heads():

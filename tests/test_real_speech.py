@@ -125,7 +125,7 @@ def test_16_bits_stay_within_twice_pytorchs_own_error(dtype):
 def test_large_v3_exports_from_its_config_and_takes_an_array_with_no_tokenizer(target, where):
     model = edgellm.compile(LARGE, target, random_weights=True, device=where)
     steps = [node.op for node in Plan(model.module, TARGETS["sm87"], "auto", 448).programs["decode"].nodes]
-    assert (steps.count("engine"), steps.count("kernel")) == (1, 9 * 32)
+    assert (steps.count("engine"), steps.count("kernel")) == (1, 8 * 32)
     if where == "cuda":
         noise = np.random.default_rng(0).uniform(-0.5, 0.5, 30 * speech.RATE)
         result = model.transcribe(noise, max_new_tokens=100, **UNGUARDED)

@@ -47,5 +47,7 @@ class Traffic:
             elif node.op in ("index_select", "expert_linear"):
                 index, axis = (node[1], node.attrs["axis"]) if node.op == "index_select" else (node[2], 0)
                 yield min(1, evaluate(index.type.numel, self.sizes) / evaluate(value.shape[axis], self.sizes))
-            elif node.op != "kv_update":
+            elif node.op == "kv_update":
+                yield from self._shares(node.output, body)
+            else:
                 yield 1

@@ -10,16 +10,20 @@
 // run gets blocks of its own, and so the very result that it would get alone.
 //
 // An FP8 cache is copied as it is and widened in shared memory. Its two factors scale the scores and the result.
-#include "narrow.cuh"
+//
+// If it PREPARES, it has one token and does rope.cu's work too, while the older keys are on their way. Every block
+// prepares its queries, and the one that covers the new position writes that key and value, to its tile and the cache.
+#include "rope.cuh"
 
-using T = Element<DTYPE>;
-using Entry = Choose<FP8, unsigned char, T>::type;
 constexpr int VEC = Vector<T>::SIZE, RATIO = HEADS / KV_HEADS, ROWS = 16 * ROW_WARPS;
 constexpr int TOKEN_TILES = ceil_div(RATIO, ROWS);
 constexpr int KEY_WIDTH = round_up(KEY_SIZE, 2 * VEC), VALUE_WIDTH = round_up(VALUE_SIZE, 16 * VALUE_WARPS);
 constexpr int KEY_STRIDE = KEY_WIDTH + VEC, VALUE_STRIDE = VALUE_WIDTH + VEC;  // padded against bank conflicts
 constexpr int OWN_VALUES = VALUE_WIDTH / VALUE_WARPS, STAGE = KEYS * (KEY_STRIDE + VALUE_STRIDE);
 constexpr int RECORD = VALUE_SIZE + 4;  // a partial result: the weighted values, the largest score, the sum of weights
+// In the join, JOINERS threads share a row, and each has JOINED runs of four values from JOIN_BATCH blocks in flight.
+constexpr int JOINED = VALUE_SIZE % 128 || RATIO < 4 ? 1 : VALUE_SIZE / 128, JOINERS = VALUE_SIZE / 4 / JOINED;
+constexpr int JOIN_BATCH = JOINED > 2 ? 7 : 11;
 constexpr float LOG2E = 1.44269504f;
 
 __device__ inline int first_visible(int position) {
@@ -38,14 +42,15 @@ struct Span {
   }
 };
 
-// Rows for which `source` gives null, and columns past SIZE, become zero.
+// Rows for which `source` gives null, and columns past SIZE, become zero. The rows [own, own + owned) are left alone.
 template <int COUNT, int SIZE, int WIDTH, typename E, typename F>
-__device__ inline void load_tile(T* tile, const E* any, F source) {
+__device__ inline void load_tile(T* tile, const E* any, int own, int owned, F source) {
   constexpr int EACH = Vector<E>::SIZE;
   for (int i = threadIdx.x; i < COUNT * WIDTH / EACH; i += THREADS) {
     const int row = i / (WIDTH / EACH), column = i % (WIDTH / EACH) * EACH;
     const E* from = source(row);
     const bool valid = from && column < SIZE;
+    if (PREPARES && valid && (unsigned)(row - own) < owned) continue;
     copy_async(tile + row * (WIDTH + VEC) + column, valid ? from + column : any, valid);
   }
 }
@@ -97,8 +102,8 @@ __device__ inline void multiply_values(float (&sums)[OWN_VALUES / 8][4], float (
   }
 }
 
-KERNEL(const T* q, const Entry* keys, const Entry* values, const int* past, const float* sinks, const float* key_factor,
-       const float* value_factor, T* out, float* records, int* finished, int tokens) {
+KERNEL(PROJECTED, Entry* keys, Entry* values, const int* past, const float* sinks, const float* key_factor,
+       const float* value_factor, VIEW(GATE) gate, T* out, float* records, int* finished, int tokens) {
   T* queries = (T*)shared_memory();
   T* stages = queries + ROWS * KEY_STRIDE;
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
@@ -110,7 +115,12 @@ KERNEL(const T* q, const Entry* keys, const Entry* values, const int* past, cons
   values += (size_t)blockIdx.z * CAPACITY * VALUE_SIZE;
   auto head_of = [&](int row) { return blockIdx.z % KV_HEADS * RATIO + row % RATIO; };
   auto index_of = [&](int row) { return ((size_t)sequence * tokens + row / RATIO) * HEADS + head_of(row); };
+  auto write = [&](int row, int column, float x) {
+    const float opening = GATE_DTYPE ? sigmoid(gate(sequence * tokens + row / RATIO, head_of(row), column)) : 1.f;
+    out[index_of(row) * VALUE_SIZE + column] = T(x * opening);
+  };
   release_successor();
+  prefetch_gains(q_gain, k_gain);
 
   if (SPLIT) {  // only a hint, so a stale length does no harm
     const Span early(past[sequence], first_row, rows);
@@ -130,12 +140,29 @@ KERNEL(const T* q, const Entry* keys, const Entry* values, const int* past, cons
       return base + i < span.end ? cache + (size_t)((unsigned)(base + i) % CAPACITY) * size : nullptr;
     };
     T* to = stages + stage * STAGE;
-    load_tile<KEYS, KEY_SIZE, KEY_WIDTH>(to, keys, [&](int i) { return entry(keys, KEY_SIZE, i); });
-    load_tile<KEYS, VALUE_SIZE, VALUE_WIDTH>(to + KEYS * KEY_STRIDE, keys, [&](int i) { return entry(values, VALUE_SIZE, i); });
+    load_tile<KEYS, KEY_SIZE, KEY_WIDTH>(to, keys, start - base, base == span.begin, [&](int i) { return entry(keys, KEY_SIZE, i); });
+    load_tile<KEYS, VALUE_SIZE, VALUE_WIDTH>(to + KEYS * KEY_STRIDE, keys, start - base, base == span.begin,
+                                             [&](int i) { return entry(values, VALUE_SIZE, i); });
   };
-  load_tile<ROWS, KEY_SIZE, KEY_WIDTH>(
-      queries, q, [&](int i) { return first_row + i < rows ? q + index_of(first_row + i) * KEY_SIZE : nullptr; });
+  const T* ready = (const T*)q.base;
+  load_tile<ROWS, KEY_SIZE, KEY_WIDTH>(queries, PREPARES ? (const T*)keys : ready, 0, RATIO, [&](int i) {
+    return first_row + i < rows ? ready + index_of(first_row + i) * KEY_SIZE : nullptr;
+  });
   load_stage(0, span.begin);
+#if PREPARES
+  cos += (SHARED_ANGLES ? 0 : sequence) * ANGLES, sin += (SHARED_ANGLES ? 0 : sequence) * ANGLES;
+  auto into = [&](T* cache, int size, T* tile, int stride) {  // a later tile gets it from the cache
+    return [=](int i, T x) {
+      cache[(size_t)((unsigned)start % CAPACITY) * size + i] = x;
+      if (start - span.begin < KEYS) tile[(start - span.begin) * stride + i] = x;
+    };
+  };
+  for (int job = warp, kv_head = blockIdx.z % KV_HEADS; job < RATIO + (span.end > start ? 2 : 0); job += THREADS / 32) {
+    if (job < RATIO) PREPARE(Q, q, sequence, head_of(job), [&](int i, T x) { queries[job * KEY_STRIDE + i] = x; });
+    else if (job == RATIO) PREPARE(K, k, sequence, kv_head, into(keys, KEY_SIZE, stages, KEY_STRIDE));
+    else PREPARE(V, v, sequence, kv_head, into(values, VALUE_SIZE, stages + KEYS * KEY_STRIDE, VALUE_STRIDE));
+  }
+#endif
 
   // A lane holds two rows: half 0 is row g of its warp's 16, and half 1 is row g + 8.
   const int own_row = warp / VALUE_WARPS * 16 + g, own_value = warp % VALUE_WARPS * OWN_VALUES;
@@ -192,7 +219,7 @@ KERNEL(const T* q, const Entry* keys, const Entry* values, const int* past, cons
       const int column = own_value + i / 2 * 8 + 2 * t + i % 2;
       const float sum = sums[i / 2][2 * half + i % 2];
       if (column >= VALUE_SIZE) continue;
-      if (alone) out[index_of(row) * VALUE_SIZE + column] = T(sum * scale);
+      if (alone) write(row, column, sum * scale);
       else record(blockIdx.y, local)[column] = sum;
     }
     if (!alone && own_value == 0 && t < 2) record(blockIdx.y, local)[VALUE_SIZE + t] = t ? total : peak[half];
@@ -208,25 +235,29 @@ KERNEL(const T* q, const Entry* keys, const Entry* values, const int* past, cons
   }
   __syncthreads();
   if (!last) return;
-  for (int i = threadIdx.x; i < min(ROWS, rows - first_row) * (VALUE_SIZE / 4); i += THREADS) {
-    const int local = i / (VALUE_SIZE / 4), column = i % (VALUE_SIZE / 4) * 4;
-    float top = -1e30f, total = 0.f, sum[4] = {};
-    for (int first = 0; first < span.blocks; first += 10) {  // loads go out in batches, ahead of the arithmetic
-      float4 part[10];
-      float2 weight[10];
-      UNROLLED for (int j = 0; j < 10; ++j) {
+  for (int i = threadIdx.x; i < min(ROWS, rows - first_row) * JOINERS; i += THREADS) {
+    const int local = i / JOINERS, column = i % JOINERS * 4;
+    float top = -1e30f, total = 0.f, sum[JOINED][4] = {};
+    for (int first = 0; first < span.blocks; first += JOIN_BATCH) {  // loads go out in batches, ahead of the arithmetic
+      float4 part[JOIN_BATCH][JOINED];
+      float2 weight[JOIN_BATCH];
+      UNROLLED for (int j = 0; j < JOIN_BATCH; ++j) {
         const float* from = record(min(first + j, span.blocks - 1), local);
-        part[j] = __ldcg((const float4*)(from + column)), weight[j] = __ldcg((const float2*)(from + VALUE_SIZE));
+        UNROLLED for (int n = 0; n < JOINED; ++n) part[j][n] = __ldcg((const float4*)(from + column) + n * JOINERS);
+        weight[j] = __ldcg((const float2*)(from + VALUE_SIZE));
       }
-      UNROLLED for (int j = 0; j < 10; ++j) {
+      UNROLLED for (int j = 0; j < JOIN_BATCH; ++j) {
         const float higher = fmaxf(top, weight[j].x), shrink = exp2f(top - higher);
         const float share = first + j < span.blocks ? exp2f(weight[j].x - higher) : 0.f;
-        const float added[4] = {part[j].x, part[j].y, part[j].z, part[j].w};
-        UNROLLED for (int c = 0; c < 4; ++c) sum[c] = sum[c] * shrink + added[c] * share;
-        total = total * shrink + weight[j].y * share, top = higher;
+        UNROLLED for (int n = 0; n < JOINED; ++n) {
+          const float added[4] = {part[j][n].x, part[j][n].y, part[j][n].z, part[j][n].w};
+          UNROLLED for (int c = 0; c < 4; ++c) sum[n][c] = fmaf(sum[n][c], shrink, added[c] * share);
+        }
+        total = fmaf(total, shrink, weight[j].y * share), top = higher;
       }
     }
     const float scale = normaliser(first_row + local, top, total);
-    UNROLLED for (int c = 0; c < 4; ++c) out[index_of(first_row + local) * VALUE_SIZE + column + c] = T(sum[c] * scale);
+    UNROLLED for (int c = 0; c < 4 * JOINED; ++c)
+      write(first_row + local, column + c / 4 * 4 * JOINERS + c % 4, sum[c / 4][c % 4] * scale);
   }
 }

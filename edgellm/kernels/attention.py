@@ -6,18 +6,69 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
 
-from edgellm.ir import DType, Node, Size, Value
+from edgellm.ir import DType, Node, Value
 from edgellm.ir.sizes import ceil_div, evaluate, round_up
 from edgellm.kernels.launch import Blocks, Define, Kernel, Launch, View
 from edgellm.kernels.products import MAX_ROWS
 from edgellm.targets import Target
 
 MAX_HEAD_SIZE = 512
-DECODE_STAGES = (1,)
-DECODE_RESIDENT = 2
+MAX_PREPARED_RATIO = 8  # past this, preparing the queries in every block costs more than a kernel of its own
+DECODE_SHARE = 0.72  # of shared memory. The products that follow need the rest as L1
 
 
-def attention_launch(node: Node, largest: dict[str, int], target: Target) -> Launch | None:
+@dataclass(frozen=True)
+class Heads:
+    """What rope.cuh does to one of q, k and v."""
+
+    view: View = View()  # noqa: RUF009 (immutable)
+    heads: int = 0
+    size: int = 0
+    eps: float | None = None  # of its RMS norm, if it has one
+    gain: DType | None = None
+    rotary: int = 0
+
+    def defines(self, name: str) -> dict[str, Define]:
+        own: dict[str, Define] = {
+            "HEADS": self.heads,
+            "SIZE": self.size,
+            "NORM": self.eps is not None,
+            "EPS": float(self.eps or 0),
+            "GAIN_DTYPE": self.gain,
+            "ROTARY": self.rotary,
+        }
+        return self.view.defines(name) | {f"{name}_{key}": value for key, value in own.items()}
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """A part has no heads if it needs no work, as k and v do not in a layer that reads another's cache."""
+
+    parts: Sequence[Heads] = (Heads(),) * 3
+    rope: Node | None = None
+
+    def defines(self) -> dict[str, Define]:
+        rope = self.rope
+        defines: dict[str, Define] = {
+            "ANGLE_DTYPE": rope[1].dtype if rope else None,
+            "ANGLES": rope[1].dim(2) if rope else 0,
+            "SHARED_ANGLES": rope is not None and rope[1].shape[0] == 1,
+            "INTERLEAVED": rope is not None and rope.attrs["interleaved"],
+        }
+        for name, part in zip("QKV", self.parts, strict=True):
+            defines |= part.defines(name)
+        return defines
+
+
+def can_prepare(node: Node) -> bool:
+    """Whether attention.cu can do rope.cu's work for this attention."""
+    plain = node[1].op == "kv_update" and node[1].node[2] is node[3] and node.attrs.get("causal", True)
+    return plain and node[0].shape[1] == 1 and node[0].dim(2) <= MAX_PREPARED_RATIO * node[1].dim(1)
+
+
+def attention_launch(
+    node: Node, largest: dict[str, int], target: Target, work: Preparation | None, gate: View
+) -> Launch | None:
     """None for a head size that the kernel does not take, or a number of keys that varies."""
     q, keys, values, attrs = node[0], node[1], node[2], node.attrs
     if not isinstance(keys.shape[2], int):
@@ -33,13 +84,13 @@ def attention_launch(node: Node, largest: dict[str, int], target: Target) -> Lau
     value_stride = round_up(value_size, 16 * value_warps) + vector
     widest = max(key_size, value_size) * q.dtype.itemsize
     tile_sizes = [n for n in (64, 32, 16) if n * widest <= 16384] or [16]
+    room = int(target.shared_memory * (DECODE_SHARE if decode else 1))
     # The first layout that fits, from the fastest down.
-    for stages, row_warps, tile in product(
-        DECODE_STAGES if decode else (2, 1), (1,) if decode else (4, 2, 1), tile_sizes
-    ):
+    for stages, row_warps, tile in product((2, 1), (1,) if decode else (4, 2, 1), tile_sizes):
         shared = (16 * row_warps * key_stride + stages * tile * (key_stride + value_stride)) * q.dtype.itemsize
-        if shared + 16 <= target.shared_memory:
+        if shared + 16 <= room:
             break
+    resident = 3 if not decode else 2 if 2 * (shared + 2048) <= room else 1
     kernel = Kernel.of(
         "attention",
         32 * row_warps * value_warps,
@@ -62,9 +113,12 @@ def attention_launch(node: Node, largest: dict[str, int], target: Target) -> Lau
         KEYS=tile,
         STAGES=stages,
         SPLIT=decode,
-    ).abreast(DECODE_RESIDENT if decode else 3)
+        PREPARES=work is not None,
+        **(work or Preparation()).defines(),
+        **gate.defines("GATE"),
+    ).abreast(resident)
     teams = kv_heads * ceil_div(ratio, 16)  # of blocks that share their rows, in one sequence's decode step
-    wanted = max(1, DECODE_RESIDENT * target.multiprocessors // (teams * ceil_div(evaluate(batch, largest), 2)))
+    wanted = max(1, resident * target.multiprocessors // (teams * ceil_div(evaluate(batch, largest), 2)))
     splits = min(wanted, ceil_div(attrs["window"] or attrs["chunk"] or capacity, tile)) if decode else 1
     return Launch(
         kernel,
@@ -74,54 +128,16 @@ def attention_launch(node: Node, largest: dict[str, int], target: Target) -> Lau
             Blocks(batch * kv_heads),
         ),
         (tokens,),
+        updates={1: 8, 2: 9} if work else {},
         scratch=batch * tokens * teams * splits * 16 * (value_size + 4) * 4 if decode else 4,
         counters=batch * teams * (tokens if decode else 1),
     )
 
 
-@dataclass(frozen=True)
-class Heads:
-    """What rope.cu does to one of q, k and v."""
-
-    view: View = View()  # noqa: RUF009 (immutable)
-    heads: int = 0
-    size: int = 0
-    eps: float | None = None  # of its RMS norm, if it has one
-    gain: DType | None = None
-    rotary: int = 0
-
-    def defines(self, name: str) -> dict[str, Define]:
-        own: dict[str, Define] = {
-            "HEADS": self.heads,
-            "SIZE": self.size,
-            "NORM": self.eps is not None,
-            "EPS": float(self.eps or 0),
-            "GAIN_DTYPE": self.gain,
-            "ROTARY": self.rotary,
-        }
-        return self.view.defines(name) | {f"{name}_{key}": value for key, value in own.items()}
-
-
-def rope_launch(
-    dtype: DType, batch: Size, tokens: Size, parts: Sequence[Heads], rope: Node | None, cache: Value
-) -> Launch:
-    """`parts` is q, k and v, or q alone in a layer that reads another's cache. q has no heads if it needs no work."""
-    q, k, v = (*parts, Heads(), Heads())[:3]
-    kernel = Kernel.of(
-        "rope",
-        128,
-        0,
-        DTYPE=dtype,
-        CAPACITY=cache.dim(2),
-        FP8=cache.dtype is DType.I32,
-        ANGLE_DTYPE=rope[1].dtype if rope else None,
-        ANGLES=rope[1].dim(2) if rope else 0,
-        SHARED_ANGLES=rope is not None and rope[1].shape[0] == 1,
-        INTERLEAVED=rope is not None and rope.attrs["interleaved"],
-        **q.defines("Q"),
-        **k.defines("K"),
-        **v.defines("V"),
-    )
-    grid = (Blocks(batch * tokens), Blocks(q.heads + 2 * k.heads, 4))
-    first = 1 if q.heads else 0  # the caches' place among the outputs
-    return Launch(kernel, grid, (tokens,), updates={first: 9, first + 1: 10} if k.heads else {})
+def rope_launch(q: Value, work: Preparation, cache: Value) -> Launch:
+    (batch, tokens, _, _), (queries, keys, _) = q.shape, work.parts
+    fp8 = cache.dtype is DType.I32
+    kernel = Kernel.of("rope", 128, 0, DTYPE=q.dtype, CAPACITY=cache.dim(2), FP8=fp8, **work.defines())
+    grid = (Blocks(batch * tokens), Blocks(queries.heads + 2 * keys.heads, 4))
+    first = 1 if queries.heads else 0  # the caches' place among the outputs
+    return Launch(kernel, grid, (tokens,), updates={first: 9, first + 1: 10} if keys.heads else {})

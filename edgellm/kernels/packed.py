@@ -10,7 +10,6 @@ from edgellm.kernels.products import STAGING_BUDGET, WARPS, Product, staging
 from edgellm.targets import Target
 
 UNROLL = 5  # runs of two rows that a lane may have in flight
-RESIDENT = 2  # blocks on one multiprocessor
 
 
 def _run(weight: Node) -> int:
@@ -44,14 +43,17 @@ def _skew(p: Product, weight: Node) -> int:
 def packed_launch(p: Product, weight: Node, target: Target) -> Launch:
     steps, tiles = ceil_div(p.inner, 4 * _run(weight)), ceil_div(p.outputs, 8 if p.gated else 16)
     split = WARPS if steps > 4 * UNROLL or tiles < 512 else 4
-    batches = ceil_div(steps, split * UNROLL)
     stride, shared = staging(p, _skew(p, weight))
-    staged = p.norm is not None or shared <= STAGING_BUDGET
+    staged, groups = p.norm is not None or shared <= STAGING_BUDGET, ceil_div(tiles, WARPS // split)
+    # Unpacking bounds a multiprocessor, so a second wave costs dear. A third block, with fewer registers, may save one.
+    third = 2 < groups / target.multiprocessors <= 3 and not (staged and shared > STAGING_BUDGET)
+    resident, unroll = (3, 3 if p.max_rows == 1 else 2) if third else (2, UNROLL)
+    batches = ceil_div(steps, split * unroll)
     own = {"SPLIT": split, "UNROLL": ceil_div(steps, split * batches), "STAGED_STRIDE": stride if staged else 0}
     kernel = Kernel.of(
-        "packed_product", 32 * WARPS, shared if staged else 0, RESIDENT=RESIDENT, **_defines(p, weight), **own
+        "packed_product", 32 * WARPS, shared if staged else 0, RESIDENT=resident, **_defines(p, weight), **own
     )
-    return p.launch(kernel.abreast(RESIDENT), ceil_div(tiles, WARPS // split), RESIDENT * target.multiprocessors)
+    return p.launch(kernel.abreast(resident), groups, resident * target.multiprocessors)
 
 
 def tiles_launch(p: Product, weight: Node, target: Target) -> Launch | None:

@@ -65,10 +65,10 @@ __device__ inline void copy_async(void* to, const void* from, bool valid) {
 
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// 16 bytes that no kernel writes and that this one reads once.
+// 16 bytes that this kernel reads once. Not `.nc`, which the assembler is free to move past `await_inputs`.
 __device__ inline uint4 load_weights(const void* from) {
   uint4 v;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(from));
   return v;

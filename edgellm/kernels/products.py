@@ -15,7 +15,6 @@ ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "softcap")
 WARPS = 8
 STATIC_SHARED = 9 * 1024  # an upper bound
 STAGING_BUDGET = 48 * 1024  # past this, x is read where it lies unless it needs a norm
-BLOCKS_PER_MULTIPROCESSOR = 3
 SMALL = 96 * 1024  # bytes of a matrix for each multiprocessor, up to which latency counts for more than bandwidth
 
 
@@ -99,9 +98,9 @@ def product_launch(p: Product, target: Target) -> Launch:
     stride, shared = staging(p)
     staged = p.norm is not None or shared <= STAGING_BUDGET
     own = {"SPLIT": split, "UNROLL": ceil_div(steps, split * batches), "STAGED_STRIDE": stride if staged else 0}
-    defines = p.defines() | own | {"SWIZZLED": False, "AHEAD": 2 if small else 0}
+    defines = p.defines() | own | {"SWIZZLED": False, "AHEAD": 0}
     kernel = Kernel.of("product", 32 * WARPS, shared if staged else 0, **defines)
-    resident = BLOCKS_PER_MULTIPROCESSOR if kernel.shared <= STAGING_BUDGET * 3 // 4 else 2
+    resident = 4 if not staged else 3 if shared <= STAGING_BUDGET else 2
     return p.launch(kernel.abreast(resident), ceil_div(tiles, WARPS // split), resident * target.multiprocessors)
 
 
