@@ -10,6 +10,7 @@ from pydoc_data.topics import topics
 import torch
 
 import edgellm
+from edgellm.model import Model
 
 CHOICES = {
     "float": {},
@@ -25,7 +26,7 @@ CHOICES = {
 WINDOW = 512
 
 
-def perplexity(model: edgellm.Model, text: str, windows: int) -> float:
+def perplexity(model: Model, text: str, windows: int) -> float:
     tokens = torch.tensor(model.tokenizer.encode(text, verbose=False))
     rows = tokens[: len(tokens) // WINDOW * WINDOW].view(-1, WINDOW)[:windows]
     losses = [torch.nn.functional.cross_entropy(torch.tensor(model.logits(r.tolist())[:-1]), r[1:]) for r in rows]
