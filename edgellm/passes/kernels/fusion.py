@@ -12,7 +12,6 @@ from edgellm.ir.rewrite import fix_sizes
 from edgellm.kernels.launch import Launch, View
 from edgellm.targets import Target
 
-_PROBE = {"batch": 2, "tokens": 3}
 
 
 @dataclass(frozen=True)
@@ -71,13 +70,14 @@ def _is_view(value: Value) -> bool:
 
 def _trace_elements(chain: list[Node]) -> np.ndarray[tuple[int, ...], np.dtype[np.int64]]:
     base = chain[0][0].type
-    index = np.arange(evaluate(base.numel, _PROBE)).reshape(base.concrete(_PROBE))
+    probe = dict.fromkeys(base.symbols, 3) | {"batch": 2, "tokens": 3}
+    index = np.arange(evaluate(base.numel, probe)).reshape(base.concrete(probe))
     for node in chain:
-        attrs = {name: fix_sizes(attr, _PROBE) for name, attr in node.attrs.items()}
+        attrs = {name: fix_sizes(attr, probe) for name, attr in node.attrs.items()}
         if node.op == "slice":
             index = index.take(attrs["start"] + attrs["step"] * np.arange(attrs["size"]), attrs["axis"])
         elif node.op == "permute":
             index = index.transpose(attrs["order"])
         else:
-            index = index.reshape(node.output.type.concrete(_PROBE))
+            index = index.reshape(node.output.type.concrete(probe))
     return index
