@@ -111,6 +111,7 @@ def export(
         progress("Reading the config")
         source = open_source(model, options)
         source.open_weights(fetch=False)
+        tokenizer = source.tokenizer()
         analysis = analyse(source, target, progress)
         analysis.check_fit()
         if source.open_weights(fetch=True):
@@ -122,7 +123,7 @@ def export(
         manifest.unused_tensors = [key for key in unused if key not in low_bits.scales_used]
         low_bits.report_wide({name for value in plan.weights.values() for name in weights.leaves(value)})
         manifest.random_weights = [name for name, value in plan.weights.items() if weights.is_random(value)]
-        if (tokenizer := source.tokenizer()) is not None:
+        if tokenizer is not None:
             tokenizer.save_pretrained(folder / bundle.TOKENIZER)
         if build:
             manifest.engines = where.engines

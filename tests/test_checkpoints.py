@@ -1,17 +1,26 @@
-"""Checkpoints as users have them: sharded, multimodal, edited by hand, and damaged."""
+"""Checkpoints as users have them: sharded, pickled, linked, multimodal, old, or edited by hand."""
 
 import json
+import os
 import shutil
+import sys
 
+import formats
 import numpy as np
 import pytest
+import test_encoder_decoder as pairs
 import tiny
+import tiny_vision
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import edgellm
 from edgellm import EdgeLLMError
+from edgellm.frontend.quantized.original import dequantized_model
+from edgellm.frontend.source import Source
+from edgellm.options import Options
+from edgellm.verification import verify_model
 
 pytestmark = pytest.mark.usefixtures("no_builds")
 TEXT = tiny.prompt(20)
@@ -119,27 +128,140 @@ def test_tensors_that_the_config_has_no_place_for_are_reported(folder, caplog):
     assert "11 tensors that its config has no place for, such as model.layers.1." in caplog.text
 
 
-DAMAGE = {
-    "cut off": (lambda f: (p := f / "model.safetensors").write_bytes(p.read_bytes()[:-99]), "download it again"),
-    "a pointer": (lambda f: (f / "model.safetensors").write_text("version https://git-lfs"), "Git LFS pointer"),
-    "no weights": (lambda f: (f / "model.safetensors").unlink(), "neither model.safetensors"),
-    "no config": (lambda f: (f / "config.json").unlink(), "config.json"),
-    "bad config": (lambda f: (f / "config.json").write_text("{,}"), "config.json"),
-    "bad tokenizer": (lambda f: (f / "tokenizer.json").write_text("{"), "tokenizer"),
-    "a missing tensor": (lambda f: edit_weights(f, lambda t: t.pop("model.norm.weight")), "lacks .* model.norm.weight"),
-    "another's config": (lambda f: edit_config(f, intermediate_size=128), "but config.json implies"),
-    "a number as text": (lambda f: edit_config(f, vocab_size="256"), "vocab_size.*expected int, got str"),
-    "too deep": (lambda f: edit_config(f, num_hidden_layers=10**9), "the limit is 1,024"),
-    "unknown": (lambda f: edit_config(f, model_type="nonesuch"), "nonesuch"),
-}
+def as_pickles(folder, shards=1, **how):
+    """As transformers 4 saved a model before safetensors."""
+    tensors = load_file(folder / "model.safetensors")
+    names = [f"pytorch_model-{n:05}-of-{shards:05}.bin" for n in range(shards)] if shards > 1 else ["pytorch_model.bin"]
+    places = {key: names[n % shards] for n, key in enumerate(tensors)}
+    for name in names:  # a matrix is pickled with its strides, which need not be the usual ones
+        own = {key: x.T.contiguous().T if x.ndim == 2 else x for key, x in tensors.items() if places[key] == name}
+        torch.save(own, folder / name, **how)
+    if shards > 1:
+        (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    (folder / "model.safetensors").unlink()
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_damage_gets_one_message_and_leaves_nothing(folder, damage, monkeypatch, tmp_path):
-    monkeypatch.setenv("EDGELLM_CACHE", str(tmp_path / "cache"))
-    spoil, cause = DAMAGE[damage]
-    spoil(folder)
-    with pytest.raises(EdgeLLMError, match=cause) as refusal:
+def as_hub_cache(folder, cache):
+    """Read-only, with each file a relative link to a blob that has no suffix."""
+    snapshot, blobs = cache / "snapshots" / "0a1b", cache / "blobs"
+    snapshot.mkdir(parents=True)
+    blobs.mkdir()
+    for n, path in enumerate(folder.iterdir()):
+        shutil.copy(path, blobs / str(n))
+        (snapshot / path.name).symlink_to(f"../../blobs/{n}")
+    for path in cache.rglob("*"):
+        path.chmod(0o555 if path.is_dir() else 0o444)
+    return snapshot
+
+
+def assert_same_tensors(folder, original, **options):
+    """Without the cost of a compile."""
+    read, expected = dequantized_model(str(folder), "float32", False, **options).state_dict(), original.state_dict()
+    assert read.keys() == expected.keys()
+    torch.testing.assert_close(read, expected, rtol=1e-6, atol=1e-7)
+
+
+def test_tied_pickled_shards_in_a_read_only_hub_cache_with_an_odd_name(checkpoint, folder, tmp_path):
+    as_pickles(folder, shards=3)
+    (folder / "._config.json").write_bytes(b"\0\5\26\7 as macOS leaves on a memory stick")
+    snapshot = as_hub_cache(folder, tmp_path / "données d'été [1]" / "models--org--name")
+
+    def state():  # root may write anywhere, so the modes alone would prove nothing
+        return {path: path.lstat().st_mtime_ns for path in snapshot.parents[1].rglob("*")}
+
+    before = state()
+    model = assert_matches(snapshot, AutoModelForCausalLM.from_pretrained(checkpoint))
+    assert model.tokenizer.encode("é") == tiny.tokenizer().encode("é")
+    assert verify_model(model, None, False, lambda _: None).first_difference is None
+    assert state() == before
+    with pytest.raises(EdgeLLMError, match=r"Did you mean .*snapshots/0a1b\?"):
+        compiled(snapshot.parents[1])
+
+
+@pytest.mark.parametrize("zipped", [True, False], ids=["zip", "before torch 1.6"])
+def test_a_pickle_that_stores_tied_weights_twice(checkpoint, folder, zipped):
+    original = AutoModelForCausalLM.from_pretrained(checkpoint)
+    (folder / "model.safetensors").unlink()
+    torch.save(original.state_dict(), folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    assert_same_tensors(folder, original)
+    assert not Source(folder, Options()).open_weights(fetch=False)  # they stay tied
+
+
+@pytest.mark.parametrize("kind", ["whisper", "qwen2.5-vl", "awq", "modelopt-nvfp4"])
+def test_other_kinds_of_model_as_linked_pickles(tmp_path, kind):
+    if kind in formats.FORMATS:
+        original = formats.write(kind, tiny.model("qwen3", hidden_size=128, intermediate_size=128), tmp_path / "plain")
+    else:
+        original = pairs.original(kind) if kind == "whisper" else tiny_vision.model(kind)
+        original.save_pretrained(tmp_path / "plain")
+    as_pickles(tmp_path / "plain", shards=2)
+    assert_same_tensors(as_hub_cache(tmp_path / "plain", tmp_path / "cachée"), original)
+
+
+def test_safetensors_win_over_a_pickle(checkpoint, folder):
+    (folder / "pytorch_model.bin").write_text("version https://git-lfs")
+    assert_same_tensors(folder, AutoModelForCausalLM.from_pretrained(checkpoint))
+
+
+def test_a_pickle_runs_no_code(folder, tmp_path):
+    class Folder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    (folder / "model.safetensors").unlink()
+    torch.save({"weight": Folder()}, folder / "pytorch_model.bin")
+    with pytest.raises(EdgeLLMError, match=r"pytorch_model\.bin .* objects other than tensors"):
+        compiled(folder, trust_remote_code=True)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_config_with_older_keys_and_no_defaults(tmp_path):
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
+    original = tiny.model("yarn", num_hidden_layers=1, num_key_value_heads=4, rope_parameters=rope)
+    original.save_pretrained(tmp_path)
+    (tmp_path / "generation_config.json").unlink()
+    old = {key: getattr(original.config, key) for key in tiny.BASE if key.endswith(("_size", "layers", "on_heads"))}
+    old |= {"model_type": "llama", "rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 4.0}}
+    (tmp_path / "config.json").write_text(json.dumps(old | {"eos_token_id": 7}))
+    assert assert_matches(tmp_path, original).manifest.generation["stop_tokens"] == [7]
+    edit_config(tmp_path, torch_dtype="bfloat16")
+    assert Source(tmp_path, Options()).dtype == "bfloat16"
+
+
+REMOTE_CODE = """
+import os
+from transformers import PreTrainedTokenizerFast, Qwen3Config, Qwen3ForCausalLM
+
+open(os.environ["MARK"], "w").close()
+
+class OwnConfig(Qwen3Config):
+    model_type = "own"
+
+class OwnModel(Qwen3ForCausalLM):
+    config_class = OwnConfig
+
+class OwnTokenizer(PreTrainedTokenizerFast):
+    pass
+"""
+
+
+def test_remote_code_runs_only_when_trusted_and_never_at_load(checkpoint, folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("MARK", str(mark := tmp_path / "ran"))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.path", [*sys.path])
+    monkeypatch.setattr("builtins.input", lambda *_: pytest.fail("transformers asked whether to run the code"))
+    (folder / "own.py").write_text(REMOTE_CODE)
+    own = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": [None, "own.OwnTokenizer"]}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(own))
+    edit_config(folder, auto_map={"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"})
+    known = Source(folder, Options())  # transformers has this type itself
+    assert type(known.model).__name__ == "Qwen3ForCausalLM"
+    assert "auto_map" not in known.tokenizer().init_kwargs
+    edit_config(folder, model_type="own")
+    with pytest.raises(EdgeLLMError, match=r"'own', which needs .* \(--trust-remote-code\)"):
         compiled(folder)
-    assert "\n" not in str(refusal.value)
-    assert not list(tmp_path.glob("cache/unsaved/*"))
+    assert not mark.exists()
+    model = assert_matches(folder, AutoModelForCausalLM.from_pretrained(checkpoint), trust_remote_code=True)
+    assert (model.manifest.architecture, mark.exists()) == ("OwnModel", True)
+    assert not list(model.bundle.path.rglob("*.py"))
+    assert model.tokenizer.encode("é") == tiny.tokenizer().encode("é")

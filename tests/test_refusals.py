@@ -9,6 +9,7 @@ import torch
 
 import edgellm
 from edgellm import EdgeLLMError
+from edgellm.destination import find_destination
 from edgellm.driver import find_gpu
 from edgellm.lowering.library import find_tensorrt
 
@@ -33,11 +34,23 @@ def test_options(checkpoint, options, cause):
         edgellm.compile(checkpoint, **{"target": "thor"} | options)
 
 
-@pytest.mark.parametrize("target", ["sm110", "sm_110", "Thor", " SM110 "])
+@pytest.mark.parametrize("target", ["sm110", "sm_110", "Thor", "THOR", "Sm_110", " SM110 "])
 def test_spellings_of_a_target(target):
     from edgellm.targets import parse_target
 
     assert parse_target(target).sm == 110
+
+
+def test_auto_in_capitals():
+    assert find_destination("AUTO", device="cpu") == find_destination("auto", device="cpu")
+
+
+@pytest.mark.parametrize("token", [256, -1, 2**70])
+def test_a_token_outside_the_vocabulary(bundle, token):
+    model = edgellm.load(bundle, "cpu")
+    for call in (model.generate, model.logits):
+        with pytest.raises(EdgeLLMError, match=f"id {token} is outside the vocabulary, which runs from 0 to 255"):
+            call([1, token])
 
 
 def test_the_context_that_a_refusal_offers_does_fit(tmp_path):

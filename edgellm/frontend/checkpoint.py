@@ -1,107 +1,63 @@
-"""Finds a checkpoint's files, and reads its tensors one at a time under the model's own names."""
+"""Reads a checkpoint's tensors one at a time under the model's own names."""
 
 from __future__ import annotations
 
 import copy
-import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
-from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from edgellm.errors import CheckpointError, UnsupportedError, first_line
-from edgellm.frontend.quantized.layers import FLOATS, Header, Layer, find_layers
+from edgellm.frontend.adapter import Adapter
+from edgellm.frontend.files import weight_files
+from edgellm.frontend.quantized.layers import FLOATS, Layer, find_layers
 from edgellm.frontend.quantized.scheme import Scheme, refuse
-from edgellm.options import MAX_LAYERS
+from edgellm.frontend.tensor_files import open_tensors
 
-SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 CALIBRATION = r"\.(input|input_global|output|[qkv]|kv|prob)_(scale|zero_point)$|\.(qzeros|g_idx)$"
-WEIGHT_FILES = ["model*.safetensors", INDEX]
 Entries = Sequence[tuple[str, str]]  # stored keys, each with its converter's pattern
 
 
-def locate(model: str, patterns: list[str]) -> Path:
-    """The folder of a local checkpoint, or of a hub model once the files matching `patterns` are fetched."""
-    path = Path(model).expanduser()
-    if path.is_dir():
-        return path.resolve()
-    if path.exists():
-        raise CheckpointError(f"{path} is a file. Give the folder that holds config.json and the safetensors weights.")
-    try:
-        nested = any("/" in pattern for pattern in patterns)
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=None if nested else ["*/*"]))
-    except Exception as error:
-        raise CheckpointError(
-            f"{model!r} is not a folder, and could not be fetched from the Hugging Face hub ({first_line(error)}). "
-            "Check the name and the network; a gated model needs `hf auth login`."
-        ) from error
-
-
-def tidied(folder: Path) -> TemporaryDirectory[str]:
-    """`folder` as links, with the files that people edit written again: transformers takes no byte order mark."""
-    view = TemporaryDirectory(prefix="edgellm-")
-    for path in folder.iterdir():
-        link = Path(view.name) / path.name
-        try:
-            if path.name.endswith("config.json"):
-                link.write_text(json.dumps(json.loads(path.read_bytes())))
-            elif path.suffix == ".jinja":
-                link.write_bytes(path.read_text("utf-8-sig").encode())
-            else:
-                link.symlink_to(path)
-        except (OSError, ValueError) as error:
-            raise CheckpointError(f"Cannot read {path}: {first_line(error)}. Mend it or download it again.") from error
-    return view
-
-
-def read_config(folder: Path, view: str, trust_remote_code: bool) -> Any:
-    path = folder / "config.json"
-    try:
-        raw = json.loads(path.read_bytes())
-        layers = (raw.get("text_config") or raw).get("num_hidden_layers")
-        if isinstance(layers, int) and layers > MAX_LAYERS:
-            raise UnsupportedError(f"{path} has {layers:,} layers; the limit is {MAX_LAYERS:,}.")
-        return AutoConfig.from_pretrained(view, trust_remote_code=trust_remote_code)
-    except UnsupportedError:
-        raise
-    except Exception as error:
-        raise CheckpointError(f"Cannot read {path}: {first_line(error)}. Is it a transformers checkpoint?") from error
-
-
 class Checkpoint:
-    """Safetensors files, seen through transformers' conversion mapping. Opening one reads only headers."""
+    """Weights files, seen through transformers' conversion mapping. Opening one reads only headers."""
 
-    def __init__(self, folder: Path, model: Any, scheme: Scheme | None = None, others: Sequence[Path] = ()) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        model: Any,
+        scheme: Scheme | None = None,
+        others: Sequence[Path] = (),
+        adapter: Adapter | None = None,
+    ) -> None:
         self.folder, self.model = folder, model
-        self.files: dict[str, Path] = {}
-        self.headers: dict[str, Header] = {}
-        for path in (path for each in (folder, *others) for path in _weight_files(each)):
-            try:
-                with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118 (not iterable)
-                        tensor, self.files[key] = file.get_slice(key), path
-                        self.headers[key] = Header(tensor.get_dtype(), tuple(tensor.get_shape()))
-            except (OSError, SafetensorError) as error:
-                raise CheckpointError(
-                    f"Cannot read {path}: {first_line(error)}. It may be missing, cut off or a Git LFS pointer; "
-                    "download it again."
-                ) from error
+        mapping = get_model_conversion_mapping(model)
+        self._renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
+        self._converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+        self._wanted = model.state_dict()
+        self.files = open_tensors(path for each in (folder, *others) for path in weight_files(each))
+        if adapter:
+            if scheme and scheme.method:
+                raise UnsupportedError(
+                    f"The adapter's base, {folder}, is quantized, and a merge would change its codes. Name the float "
+                    f"checkpoint as base_model_name_or_path in {adapter.path}, and round the result with quantize."
+                )
+            self.files = adapter.merged(self.files, model, lambda key: self._rename(key, [])[0])
+        self.headers = {key: stored.header for key, stored in self.files.items()}
         # A low-bit matrix is seen as the one float tensor that it means.
         self.layers = find_layers(self.headers, self.read, scheme or Scheme())
         self.stored = {key: each.shape for key, each in (self.headers | self.layers).items()}
         self.keys: dict[str, list[tuple[str, str]]] = {}  # first name made -> (stored key, converter's pattern)
-        self.converters: dict[str, Any] = {}
-        self._map_keys()
+        self.converters = {pattern: entry for entry in self._converters for pattern in entry.source_patterns}
+        for key in sorted(self.stored, key=dot_natural_key):
+            name, pattern = self._rename(key, self._converters)
+            if name in self._wanted:
+                self.keys.setdefault(name, []).append((key, pattern))
         self.origins: dict[str, str] = {}  # name -> first name made with it
         self.shapes: dict[str, tuple[int, ...]] = {}
         for first in self.keys:
@@ -161,18 +117,9 @@ class Checkpoint:
         )
         return [key for key in self.unused(self.origins) if not re.search(expected, key)]
 
-    def _map_keys(self) -> None:
-        mapping = get_model_conversion_mapping(self.model)
-        renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
-        converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
-        self.converters = {pattern: entry for entry in converters for pattern in entry.source_patterns}
-        wanted = self.model.state_dict()
-        for key in sorted(self.stored, key=dot_natural_key):
-            name, pattern = rename_source_key(key, renamings, converters, self.model.base_model_prefix, wanted)
-            if name not in wanted and key in wanted:
-                name, pattern = key, None
-            if name in wanted:
-                self.keys.setdefault(name, []).append((key, pattern or ""))
+    def _rename(self, key: str, converters: list[Any]) -> tuple[str, str]:
+        name, pattern = rename_source_key(key, self._renamings, converters, self.model.base_model_prefix, self._wanted)
+        return (key, "") if name not in self._wanted and key in self._wanted else (name, pattern or "")
 
     def _convert(self, first: str, entries: Entries, read: Callable[[str], Any]) -> dict[str, torch.Tensor]:
         key, pattern = entries[0]
@@ -206,19 +153,4 @@ class Checkpoint:
         return list(zip(*lists, strict=True)) if stacked else [entries]
 
     def read(self, key: str) -> torch.Tensor:
-        with safe_open(self.files[key], "pt") as file:
-            tensor: torch.Tensor = file.get_tensor(key)
-        return tensor
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
-    if not (folder / INDEX).exists():
-        raise CheckpointError(
-            f"{folder} has neither {WEIGHTS} nor {INDEX}. Save the model as safetensors, or ask for random weights."
-        )
-    try:
-        return [folder / name for name in sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))]
-    except (ValueError, KeyError, TypeError) as error:
-        raise CheckpointError(f"{folder / INDEX} is damaged ({first_line(error)}). Download it again.") from error
+        return self.files[key].read()

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from edgellm.errors import CheckpointError, first_line
-from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, locate, tidied
+from edgellm.frontend.adapter import find_base
+from edgellm.frontend.files import fetch_weights, tidied
 from edgellm.frontend.quantized.original import Rounding, dequantized_model
 from edgellm.frontend.quantized.scheme import read_scheme
 from edgellm.frontend.vision_settings import has_tower
@@ -28,9 +29,11 @@ def run_eager(
     """The output of each of `layers`, and the "logits", with one row for each token. An `image` adds "tower"."""
     results: dict[str, NDArray[Any]] = {}
     try:
-        if read_scheme(path := locate(source, SMALL_FILES + WEIGHT_FILES)).method:
+        _, path, adapter = find_base(source)
+        if adapter or read_scheme(path).method:
             model = dequantized_model(source, dtype, trust_remote_code, vision=bool(image))
         else:
+            fetch_weights(source)
             with tidied(path) as folder:
                 config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
                 whole = has_tower(config) and any(".language_model." in layer for layer in layers)

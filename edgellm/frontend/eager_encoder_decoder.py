@@ -9,7 +9,9 @@ from numpy.typing import NDArray
 from transformers import AutoConfig
 
 from edgellm.errors import CheckpointError, first_line
-from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, locate, tidied
+from edgellm.frontend.adapter import find_base
+from edgellm.frontend.files import fetch_weights, tidied
+from edgellm.frontend.quantized.original import dequantized_model
 from edgellm.frontend.skeleton import auto_class
 
 
@@ -18,10 +20,8 @@ def run_eager_pair(
 ) -> dict[str, NDArray[Any]]:
     """Each layer's keys under the name of their state, the encoder's first; and the "logits"."""
     try:
-        with tidied(locate(name, SMALL_FILES + WEIGHT_FILES)) as folder, torch.no_grad():
-            model = auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)).from_pretrained(
-                folder, dtype=getattr(torch, dtype), attn_implementation="eager", trust_remote_code=trust_remote_code
-            )
+        model = _load(name, dtype, trust_remote_code)
+        with torch.no_grad():
             given = torch.from_numpy(source)[None].to(torch.long if source.ndim == 1 else model.dtype)
             result = model(given, decoder_input_ids=torch.tensor([tokens]), use_cache=True)
             cache = result.past_key_values
@@ -33,3 +33,14 @@ def run_eager_pair(
     keys = {f"{n}.{kind}": layer.keys for kind, part in parts.items() for n, layer in enumerate(part.layers)}
     tensors = keys | {"logits": result.logits}
     return {key: tensor[0].float().numpy() for key, tensor in tensors.items() if tensor is not None}
+
+
+def _load(name: str, dtype: str, trust_remote_code: bool) -> Any:
+    _, path, adapter = find_base(name)
+    if adapter:
+        return dequantized_model(name, dtype, trust_remote_code)
+    fetch_weights(name)
+    with tidied(path) as folder:
+        return auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)).from_pretrained(
+            folder, dtype=getattr(torch, dtype), attn_implementation="eager", trust_remote_code=trust_remote_code
+        )

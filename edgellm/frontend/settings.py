@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
-from edgellm.errors import CheckpointError, first_line
+from edgellm.frontend.files import read_json
 from edgellm.frontend.source import Source
 
 
@@ -21,10 +20,7 @@ def read_file(source: Source, name: str) -> dict[str, Any]:
     """Empty if there is no such file."""
     if source.folder is None or not (path := source.folder / name).exists():
         return {}
-    try:
-        return _set(json.loads(path.read_bytes()))
-    except (OSError, ValueError, AttributeError) as error:
-        raise CheckpointError(f"Cannot read {path}: {first_line(error)}. Mend it or download it again.") from error
+    return _set(read_json(path))
 
 
 def _set(settings: dict[str, Any]) -> dict[str, Any]:

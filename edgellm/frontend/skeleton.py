@@ -18,6 +18,8 @@ from transformers import (
 
 from edgellm.errors import UnsupportedError, first_line
 from edgellm.frontend.vision_settings import has_tower
+from edgellm.options import MAX_BUFFER_BYTES
+from edgellm.targets import GIB
 
 
 def auto_class(config: Any, whole: bool = False) -> Any:
@@ -41,11 +43,12 @@ def from_config(config: Any, dtype: torch.dtype, trust_remote_code: bool = False
             f"Unsupported architecture: transformers cannot build {kind} from this "
             f"{config.model_type} config ({first_line(error)})."
         ) from error
+    _check_buffers(model)
     kept_wide = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
 
     def allocate(name: str, tensor: Tensor) -> Tensor:
         wide = tensor.is_floating_point() and any(re.search(pattern, name) for pattern in kept_wide)
-        device = "meta" if isinstance(tensor, nn.Parameter) and tensor.ndim > 1 else "cpu"
+        device = "meta" if _is_matrix(tensor) else "cpu"
         return torch.zeros(tensor.shape, dtype=torch.float32 if wide else tensor.dtype, device=device)
 
     _replace_tensors(model, allocate)
@@ -56,6 +59,21 @@ def from_config(config: Any, dtype: torch.dtype, trust_remote_code: bool = False
         model.initialize_weights()
     _replace_tensors(model, lambda _, tensor: hollow(tensor) if tensor.is_meta else tensor)
     return model.eval()
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and tensor.ndim > 1
+
+
+def _check_buffers(model: nn.Module) -> None:
+    """These are about to be allocated, at whatever size the config gave them."""
+    real = {name: tensor for name, tensor in tensors_of(model).items() if not _is_matrix(tensor)}
+    if (total := sum({id(tensor): tensor.nbytes for tensor in real.values()}.values())) > MAX_BUFFER_BYTES:
+        name = max(real, key=lambda name: real[name].nbytes)
+        raise UnsupportedError(
+            f"This config makes {total / GIB:,.0f} GiB of buffers, such as {name} of shape {list(real[name].shape)}; "
+            f"the limit is {MAX_BUFFER_BYTES // GIB} GiB. Mend the config."
+        )
 
 
 def from_model(model: Any, dtype: torch.dtype) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from functools import cached_property
 from pathlib import Path
@@ -11,13 +12,17 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from edgellm.errors import CheckpointError, EdgeLLMError, first_line
 from edgellm.frontend import skeleton
-from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, Checkpoint, locate, read_config, tidied
+from edgellm.frontend.adapter import Adapter, find_base
+from edgellm.frontend.checkpoint import Checkpoint
+from edgellm.frontend.config import read_config
 from edgellm.frontend.draft import attach_head, no_head
+from edgellm.frontend.files import fetch_weights, is_local, locate, tidied
 from edgellm.frontend.quantized.scheme import Scheme, read_scheme
+from edgellm.frontend.tokenizer import has_tokenizer, read_tokenizer
 from edgellm.frontend.vision_settings import (
     image_settings,
     includes_tower,
@@ -26,10 +31,10 @@ from edgellm.frontend.vision_settings import (
 )
 from edgellm.options import DEFAULT_CONTEXT, DTYPES, Options
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
-
 
 class Source:
+    adapter: Adapter | None = None
+
     def __init__(self, model: object, options: Options) -> None:
         self.options = options
         self.loaded: Any = model if isinstance(model, PreTrainedModel) else None
@@ -46,12 +51,15 @@ class Source:
             self.model = skeleton.from_model(self.loaded, getattr(torch, self.dtype))
             self.folder = _folder_of(self.name)
         elif isinstance(model, str | os.PathLike):
-            self.folder = locate(os.fspath(model), SMALL_FILES)
-            self.name = str(self.folder) if Path(model).expanduser().is_dir() else str(model)
-            config = read_config(self.folder, self._view.name, options.trust_remote_code)
+            given = os.fspath(model)
+            self.base, self.folder, self.adapter = find_base(given)  # the base is the model itself, if not an adapter
+            self.name = str(locate(given)) if is_local(given) else given
+            config = read_config(self.folder, self._view_of(self.folder), options.trust_remote_code)
             self.scheme = read_scheme(self.folder)
             self.dtype = self._choose_dtype(config.dtype or config.get_text_config().dtype or torch.float32)
             self.model = self._skeleton(config)
+        elif hasattr(model, "peft_config"):
+            raise EdgeLLMError("For a PEFT model, give its saved adapter's folder, or what merge_and_unload returns.")
         else:
             raise EdgeLLMError(
                 f"Cannot compile a {type(model).__name__} as a language model. Give a hub id, a checkpoint folder or a "
@@ -65,9 +73,14 @@ class Source:
         self._stored_as: dict[str, str] = {}
 
     @cached_property
-    def _view(self) -> TemporaryDirectory[str]:
-        assert self.folder is not None
-        return tidied(self.folder)
+    def _views(self) -> dict[Path, TemporaryDirectory[str]]:
+        """These live as long as the source, since a tokenizer reads its files again when it is saved."""
+        return {}
+
+    def _view_of(self, folder: Path) -> str:
+        if folder not in self._views:
+            self._views[folder] = tidied(folder)
+        return self._views[folder].name
 
     def open_weights(self, *, fetch: bool) -> bool:
         """Read the checkpoint's headers. Without `fetch`, weights that are still on the hub are left there.
@@ -76,11 +89,11 @@ class Source:
         """
         if self.loaded is not None or self.options.random_weights or self.checkpoint or self.folder is None:
             return False
-        if fetch:
-            locate(self.name, WEIGHT_FILES)
-        elif str(self.folder) != self.name:
+        if not fetch and not is_local(self.base):
             return False
-        checkpoint = self.checkpoint = Checkpoint(self.folder, self.model, self.scheme)
+        fetch_weights(self.base)
+        checkpoint = self.checkpoint = Checkpoint(self.folder, self.model, self.scheme, adapter=self.adapter)
+        resized = self.adapter is not None and self._follow_vocabulary(checkpoint)
         self._refuse_rounding_twice(bool(checkpoint.layers))
         # As in `from_pretrained`, tensors that are stored twice and differ are not tied, whatever the config says.
         pairs = [pair for pair in self.model.all_tied_weights_keys.items() if checkpoint.shapes.keys() >= set(pair)]
@@ -89,18 +102,43 @@ class Source:
             self.model = self._skeleton(self.model.config)
         for name in untied:
             skeleton.assign(self.model, name, torch.nn.Parameter(skeleton.hollow(self.model.get_parameter(name))))
-        return bool(
-            untied or checkpoint.layers or self.scheme.method or self.options.kv_cache or self.options.speculate
-        )
+        # Only the trace tells which other parts are used, but a fault in these need not wait for it.
+        parts = [self.model.get_decoder(), self.model.get_output_embeddings()]
+        parts += [self.model.get_encoder()] if self.model.config.is_encoder_decoder else []
+        certain = {id(tensor) for part in parts if part not in (None, self.model) for tensor in part.parameters()}
+        self._find([name for name, tensor in self.model.named_parameters() if id(tensor) in certain])
+        told = (resized, untied, checkpoint.layers, self.scheme.method, self.options.kv_cache, self.options.speculate)
+        return any(told)
+
+    def _follow_vocabulary(self, checkpoint: Checkpoint) -> bool:
+        """An adapter that was trained with added tokens holds whole embeddings, of another size than its base's."""
+        table, tensors = self.model.get_input_embeddings().weight, skeleton.tensors_of(self.model)
+        rows = {shape[0] for name, shape in checkpoint.shapes.items() if tensors[name] is table} - {len(table)}
+        if rows:
+            self.config.vocab_size = max(rows)
+            self.model = self._skeleton(self.model.config)
+            self.config = self.model.config.get_text_config(decoder=True)
+        return bool(rows)
 
     def bind(self, names: Collection[str]) -> list[str]:
         """Find each of `names` in the checkpoint, at the right shape. Returns the stored tensors left unused."""
         if self.checkpoint is None:
             return []
-        tensors, saved = skeleton.tensors_of(self.model), self.model.state_dict()
+        self._stored_as |= self._find(names)
+        if strays := self.checkpoint.strays():
+            message = "%s holds %d tensors that its config has no place for, such as %s. They are left out."
+            logging.getLogger("edgellm").warning(message, self.folder, len(strays), strays[0])
+        return self.checkpoint.unused(self._stored_as.values())
+
+    def _find(self, names: Collection[str]) -> dict[str, str]:
+        """The name that each is stored under, which for a tied tensor may be another."""
+        assert self.checkpoint is not None
+        tensors, saved, found = skeleton.tensors_of(self.model), self.model.state_dict(), {}
+        aliases = defaultdict(list)
+        for name, tensor in tensors.items():
+            aliases[id(tensor)].append(name)
         for name in (name for name in names if name in saved):
-            aliases = [name, *(other for other, tensor in tensors.items() if tensor is tensors[name])]
-            stored = next((alias for alias in aliases if alias in self.checkpoint.shapes), None)
+            stored = next((n for n in (name, *aliases[id(tensors[name])]) if n in self.checkpoint.shapes), None)
             optional = name in (self.model._keys_to_ignore_on_load_missing or ())
             if stored is None and optional and not isinstance(tensors[name], torch.nn.Parameter):
                 continue  # a buffer, which the skeleton has made
@@ -113,11 +151,8 @@ class Source:
                 )
             if tensors[name].is_floating_point():
                 self.checkpoint.require_floats(stored)
-            self._stored_as[name] = stored
-        if strays := self.checkpoint.strays():
-            message = "%s holds %d tensors that its config has no place for, such as %s. They are left out."
-            logging.getLogger("edgellm").warning(message, self.folder, len(strays), strays[0])
-        return self.checkpoint.unused(self._stored_as.values())
+            found[name] = stored
+        return found
 
     def is_random(self, name: str) -> bool:
         """Whether the tensor has no values until the model is loaded."""
@@ -146,24 +181,20 @@ class Source:
         return [self.tensor(name)]
 
     def tokenizer(self) -> Any:
-        if self.folder is None or not any((self.folder / name).exists() for name in TOKENIZER_FILES):
+        """An adapter's own, if it was saved with one."""
+        folder = self.adapter.folder if self.adapter and has_tokenizer(self.adapter.folder) else self.folder
+        if folder is None or not has_tokenizer(folder):
             return None
-        template = processor_template(self.folder) if self.images else {}
-        try:
-            return AutoTokenizer.from_pretrained(
-                self._view.name, trust_remote_code=self.options.trust_remote_code, **template
-            )
-        except Exception as error:
-            raise CheckpointError(
-                f"Cannot read the tokenizer in {self.folder} ({first_line(error)}). Download it again."
-            ) from error
+        settings = processor_template(folder) if self.images else {}
+        settings |= {"config": self.model.config} if self.adapter else {}
+        return read_tokenizer(folder, self._view_of(folder), self.options.trust_remote_code, **settings)
 
     def generation_defaults(self) -> dict[str, Any]:
         """The checkpoint's sampling settings, as `generate` takes them."""
         config = getattr(self.loaded or self.model, "generation_config", None) or GenerationConfig()
         if self.loaded is None and self.folder and (self.folder / "generation_config.json").exists():
             try:
-                config = GenerationConfig.from_pretrained(self._view.name)
+                config = GenerationConfig.from_pretrained(self._view_of(self.folder))
             except (OSError, ValueError) as error:
                 raise CheckpointError(
                     f"Cannot read {self.folder / 'generation_config.json'} ({first_line(error)})."
@@ -217,6 +248,6 @@ class Source:
 def _folder_of(name: str) -> Path | None:
     """Where a loaded model came from, if that is still at hand. Without it the model takes token ids only."""
     try:
-        return locate(name, SMALL_FILES) if name else None
+        return locate(name) if name else None
     except CheckpointError:
         return None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from edgellm.errors import CheckpointError, UnsupportedError, first_line
+from edgellm.frontend.files import read_json
 from edgellm.options import DEFAULT_IMAGE_TOKENS, MAX_ASPECT, Options
 
 TOWER = "model.visual."  # what the names of its weights start with
@@ -120,9 +120,4 @@ def _by_channel(value: Any) -> list[float]:
 
 
 def _read(folder: Path | None, name: str) -> dict[str, Any]:
-    if folder is None or not (path := folder / name).exists():
-        return {}
-    try:
-        return {**json.loads(path.read_bytes())}
-    except (OSError, TypeError, ValueError) as error:
-        raise CheckpointError(f"Cannot read {path}: {first_line(error)}. Mend it or download it again.") from error
+    return read_json(folder / name) if folder and (folder / name).exists() else {}

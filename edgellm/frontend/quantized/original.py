@@ -72,6 +72,7 @@ def _round_input(format: str, module: nn.Module, arguments: tuple[Tensor, ...]) 
 
 
 def dequantized_model(name: str, dtype: str, trust_remote_code: bool, vision: bool = False) -> Any:
+    """With float weights as the compiler reads them, which also merges an adapter."""
     source = _opened(name, dtype, trust_remote_code, vision)
     tensors = skeleton.tensors_of(source.model)
     saved = {name: tensors[name] for name in source.model.state_dict()}

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import math
 from pathlib import Path
 from typing import Any
 
 from transformers import Qwen3Config
 
-from edgellm.errors import CheckpointError, UnsupportedError, first_line
+from edgellm.errors import CheckpointError, UnsupportedError
+from edgellm.frontend.config import check_limits
+from edgellm.frontend.files import read_json
 from edgellm.options import MAX_LAYERS
 
 MODEL_TYPE, CODEC_TYPE, CODEC_FOLDER = "qwen3_tts", "qwen3_tts_tokenizer_12hz", "speech_tokenizer"
@@ -51,7 +52,7 @@ _SAMPLING = {
 def is_qwen3_tts(folder: Path) -> bool:
     """A config that cannot be read is left to the general reader, which says why."""
     try:
-        return _read(folder / "config.json").get("model_type") == MODEL_TYPE
+        return read_json(folder / "config.json").get("model_type") == MODEL_TYPE
     except CheckpointError:
         return False
 
@@ -109,9 +110,8 @@ class Config:
             )
         if any(part.get("use_sliding_window") for part in (self.talker, self.predictor)):
             raise UnsupportedError(f"{self.folder} sets use_sliding_window. Use a checkpoint with full attention.")
-        counts = [part["num_hidden_layers"] for part in (self.talker, self.predictor, self.codec)]
-        if max(*counts, self.groups) > MAX_LAYERS:
-            raise UnsupportedError(f"{self.folder} has over {MAX_LAYERS:,} layers or code groups, which is the limit.")
+        if self.groups > MAX_LAYERS:
+            raise UnsupportedError(f"{self.folder} has over {MAX_LAYERS:,} code groups, which is the limit.")
         tags = (tag for key in ("speakers", "languages", "dialects", "marks") for tag in voices[key].values())
         faults = {
             "num_code_groups is not the codec's num_quantizers": not 2 <= self.groups == self.codec["num_quantizers"],
@@ -147,7 +147,5 @@ def _over(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _read(path: Path, defaults: dict[str, Any] | None = None) -> dict[str, Any]:
-    try:
-        return _over(defaults or {}, json.loads(path.read_bytes()))
-    except (OSError, ValueError, AttributeError) as error:
-        raise CheckpointError(f"Cannot read {path}: {first_line(error)}. Mend it or download it again.") from error
+    check_limits(path, raw := read_json(path))
+    return _over(defaults or {}, raw)

@@ -11,7 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from edgellm.errors import CheckpointError, EdgeLLMError, first_line
-from edgellm.frontend.checkpoint import SMALL_FILES, WEIGHT_FILES, Checkpoint, locate
+from edgellm.frontend.checkpoint import Checkpoint
+from edgellm.frontend.files import SMALL_FILES, fetch_weights, is_local, locate
 from edgellm.frontend.quantized.scheme import Scheme
 from edgellm.frontend.qwen3_tts.config import CODEC_FOLDER, Config, is_qwen3_tts
 from edgellm.frontend.qwen3_tts.layers import Qwen3TTS
@@ -22,7 +23,7 @@ from edgellm.options import Options
 
 
 def open_source(model: object, options: Options) -> Source:
-    speaks = isinstance(model, str | os.PathLike) and is_qwen3_tts(locate(os.fspath(model), SMALL_FILES))
+    speaks = isinstance(model, str | os.PathLike) and is_qwen3_tts(locate(os.fspath(model)))
     return SpeechSource(str(model), options) if speaks else Source(model, options)
 
 
@@ -32,12 +33,13 @@ class SpeechSource(Source):
     def __init__(self, model: str, options: Options) -> None:
         if options.max_batch != 1:
             raise EdgeLLMError("A speech model says one text at a time. Leave max_batch out.")
-        if asked := next((name for name in ("quantize", "kv_cache", "speculate", "vision") if getattr(options, name)), None):
+        others = ("quantize", "kv_cache", "speculate", "vision")
+        if asked := next((name for name in others if getattr(options, name)), None):
             raise EdgeLLMError(f"{asked} is for language models, not speech. Leave it out.")
         self.scheme, self.images = Scheme(), {}
         self.options, self.loaded, self.checkpoint, self.constants, self._stored_as = options, None, None, {}, {}
         self.folder = locate(model, [*SMALL_FILES, f"{CODEC_FOLDER}/config.json"])
-        self.name = str(self.folder) if Path(model).expanduser().is_dir() else model
+        self.name = str(self.folder) if is_local(model) else model
         try:
             self.settings = Config(self.folder)
             whole = self.settings.whole
@@ -66,12 +68,14 @@ class SpeechSource(Source):
 
     def open_weights(self, *, fetch: bool) -> bool:
         if not self.options.random_weights and not self.checkpoint and (fetch or str(self.folder) == self.name):
-            locate(self.name, [*WEIGHT_FILES, *(f"{CODEC_FOLDER}/{pattern}" for pattern in WEIGHT_FILES)])
+            for under in ("", f"{CODEC_FOLDER}/"):
+                fetch_weights(self.name, under=under)
             self.checkpoint = Checkpoint(self.folder, self.model, others=[self.folder / CODEC_FOLDER])
         return False
 
     def tokenizer(self) -> Any:
-        (Path(self._view.name) / "config.json").unlink(missing_ok=True)  # a copy, of a type that transformers lacks
+        copy = Path(self._view_of(self.folder), "config.json")
+        copy.unlink(missing_ok=True)  # it is of a type that transformers lacks
         return super().tokenizer()
 
     def generation_defaults(self) -> dict[str, Any]:
@@ -80,7 +84,7 @@ class SpeechSource(Source):
 
 def _stored_dtype(folder: Path) -> object:
     """For a config that names none. The published weights are bfloat16, and `Checkpoint` reports a damaged file."""
-    for path in sorted(folder.glob(WEIGHT_FILES[0])):
+    for path in sorted(folder.glob("model*.safetensors")):
         with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
             return file.get_tensor("talker.model.norm.weight").dtype
     return "bfloat16"

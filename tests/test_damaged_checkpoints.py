@@ -1,0 +1,156 @@
+"""A bad checkpoint gets one line that names the file or the value: before any tracing, in little memory and time."""
+
+import re
+import resource
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import test_encoder_decoder as pairs
+import tiny
+import tiny_vision
+import torch
+from test_checkpoints import as_pickles, compiled, edit_config, edit_weights, folder  # noqa: F401 (a fixture)
+
+from edgellm import EdgeLLMError, options
+
+WEIGHTS, PICKLE = "model.safetensors", "pytorch_model.bin"
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 269060552\n"
+
+
+@pytest.fixture(autouse=True)
+def capped(monkeypatch):
+    """The process may take 2 GiB and a minute of CPU more, and may not trace."""
+    monkeypatch.setattr("edgellm.pipeline.analyse", lambda *_: pytest.fail("it went on to trace"))
+    held = 1024 * int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+    caps = {resource.RLIMIT_DATA: held + 2**31, resource.RLIMIT_CPU: int(time.process_time()) + 60}
+    before = {kind: resource.getrlimit(kind) for kind in caps}
+    handler = signal.signal(signal.SIGXCPU, lambda *_: pytest.fail("it ran past the cap on time"))
+    for kind, cap in caps.items():
+        resource.setrlimit(kind, (cap, before[kind][1]))
+    yield
+    for kind, limits in before.items():
+        resource.setrlimit(kind, limits)
+    signal.signal(signal.SIGXCPU, handler)
+
+
+def cut(name):
+    return lambda f: (f / name).write_bytes((f / name).read_bytes()[:-99])
+
+
+def write(name, text):
+    return lambda f: (f / name).write_text(text)
+
+
+def remove(name):
+    return lambda f: (f / name).unlink()
+
+
+def sets(**changes):
+    return lambda f: edit_config(f, **changes)
+
+
+def shard(f):
+    as_pickles(f, shards=2)
+
+
+DAMAGE = {  # the message, and the steps that lead to it
+    "cut off": (rf"{WEIGHTS}: .* cut off; download it again", cut(WEIGHTS)),
+    "empty": (rf"{WEIGHTS}: .* cut off", write(WEIGHTS, "")),
+    "a pointer": (f"{WEIGHTS} is a Git LFS pointer", write(WEIGHTS, POINTER)),
+    "a cut pickle": (rf"{PICKLE}: .* cut off", as_pickles, cut(PICKLE)),
+    "a pointer for a pickle": (f"{PICKLE} is a Git LFS pointer", as_pickles, write(PICKLE, POINTER)),
+    "a web page for a pickle": (f"{PICKLE} is damaged", as_pickles, write(PICKLE, "<!DOCTYPE html>")),
+    "a training state": ("not a dict of tensors", as_pickles, lambda f: torch.save({"model": {}}, f / PICKLE)),
+    "a pointer for the tokenizer": ("tokenizer.json is a Git LFS pointer", write("tokenizer.json", POINTER)),
+    "a link to nothing": ("links to ../blobs/1", remove(WEIGHTS), lambda f: (f / WEIGHTS).symlink_to("../blobs/1")),
+    "no weights": (f"neither {WEIGHTS}", remove(WEIGHTS)),
+    "a missing shard": ("00001-of-00002.bin: .*missing", shard, remove("pytorch_model-00001-of-00002.bin")),
+    "no index": ("no .*index.json", shard, remove(f"{PICKLE}.index.json")),
+    "a bad index": ("index.json has no proper weight_map", shard, write(f"{PICKLE}.index.json", "{}")),
+    "GGUF weights": ("q4.gguf is GGUF", remove(WEIGHTS), write("q4.gguf", "GGUF")),
+    "GGUF alone": ("q4.gguf is GGUF", remove("config.json"), write("q4.gguf", "GGUF")),
+    "no config": ("has no config.json", remove("config.json")),
+    "bad config": ("config.json: .*line 1 column 2", write("config.json", "{,}")),
+    "a list for a config": ("config.json", write("config.json", "[]")),
+    "bad tokenizer": ("tokenizer", write("tokenizer.json", "{")),
+    "a missing tensor": ("lacks .* model.norm.weight", lambda f: edit_weights(f, lambda t: t.pop("model.norm.weight"))),
+    "a misshapen tensor": (
+        r"model.norm.weight .* has shape \[1, 64\], but config.json implies \[64\]",
+        lambda f: edit_weights(f, lambda tensors: tensors["model.norm.weight"].unsqueeze_(0)),
+    ),
+    "another's config": ("but config.json implies", sets(intermediate_size=128)),
+    "a number as text": ("vocab_size.*expected int, got str", sets(vocab_size="256")),
+    "unknown": ("model type 'nonesuch', which transformers .* does not know", sets(model_type="nonesuch")),
+    "no type": ("has no model_type", sets(model_type=None)),
+    "too deep": ("num_hidden_layers to 1,000,000; the limit is 1,024", sets(num_hidden_layers=10**6)),
+    "too deep, in GPT-2's words": ("n_layer to 1,000,000; the limit", sets(model_type="gpt2", n_layer=10**6)),
+    "too deep, in Whisper's": ("encoder_layers to 1,000,000; the", sets(model_type="whisper", encoder_layers=10**6)),
+    "too deep a tower": ("vision_config.depth to", sets(model_type="qwen2_5_vl", vision_config={"depth": 10**6})),
+    "too wide": ("hidden_size to 1,000,000,000,000; the limit is 16,777,216", sets(hidden_size=10**12)),
+    "too many experts": ("num_experts to .*; the limit is 65,536", sets(model_type="qwen3_moe", num_experts=10**9)),
+    "too many labels": ("num_labels to", sets(num_labels=10**9)),
+    "no heads": ("num_attention_heads to 0, and it must be at least 1", sets(num_attention_heads=0)),
+    "too large a buffer": (
+        r"embed_positions of shape \[1000000000, 8\]; the limit is 4 GiB",
+        write("config.json", '{"model_type": "gptj", "n_layer": 1, "rotary_dim": 8, "n_positions": 1000000000}'),
+    ),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_gets_one_message_and_leaves_nothing(folder, damage, monkeypatch, tmp_path):  # noqa: F811
+    monkeypatch.setenv("EDGELLM_CACHE", str(tmp_path / "cache"))
+    cause, *steps = DAMAGE[damage]
+    for spoil in steps:
+        spoil(folder)
+    with pytest.raises(EdgeLLMError, match=cause) as refusal:
+        compiled(folder)
+    assert "\n" not in str(refusal.value)
+    assert not list(tmp_path.glob("cache/unsaved/*"))
+
+
+@pytest.mark.parametrize(
+    ("make", "key"),
+    [
+        (lambda: pairs.original("whisper"), "model.encoder.conv1.weight"),
+        (lambda: tiny_vision.model("qwen2.5-vl"), "model.norm.weight"),
+        (lambda: tiny.model("gpt2"), "transformer.wpe.weight"),
+    ],
+    ids=["whisper", "vision", "gpt2"],
+)
+def test_a_missing_tensor_in_other_kinds_of_model(tmp_path, make, key):
+    make().save_pretrained(tmp_path)
+    edit_weights(tmp_path, lambda tensors: tensors.pop(key))
+    with pytest.raises(EdgeLLMError, match=f"lacks the tensor .*{key.partition('.')[2]}"):
+        compiled(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("{}/Model.Q4_K_M.GGUF", "is GGUF"),
+        ("someone/Model-GGUF", "is GGUF"),
+        ("{}/config.json", "is a file. Give the folder"),
+        ("{}/no such/folder", "There is no folder .*no such/folder"),
+        ("", "name is empty"),
+    ],
+)
+def test_a_name_that_is_no_checkpoint(checkpoint, name, cause):
+    with pytest.raises(EdgeLLMError, match=cause):
+        compiled(name.format(checkpoint))
+
+
+def test_the_folder_above_a_checkpoint(checkpoint, tmp_path):
+    shutil.copytree(checkpoint, tmp_path / "run" / "checkpoint-500")
+    with pytest.raises(EdgeLLMError, match=r"Did you mean .*checkpoint-500\?"):
+        compiled(tmp_path / "run")
+
+
+def test_the_docs_state_each_limit():
+    table = (Path(__file__).parents[1] / "docs/api.md").read_text().partition("## Limits")[2]
+    for limit in (options.MAX_LAYERS, options.MAX_COUNT, options.MAX_WIDTH, options.MAX_BATCH):
+        assert f" {limit:,}" in table
+    assert f" {options.MAX_BUFFER_BYTES // 2**30} GiB" in table
