@@ -2,18 +2,26 @@
 
 import io
 import json
+import os
 import shutil
 import subprocess
 import sys
 
+import pytest
 from safetensors.torch import load_file, save_file
 
 import edgellm
 
 
 def test_help_imports_nothing_heavy():
-    script = "import sys, edgellm.cli; print({'torch', 'numpy', 'transformers', 'cuda.bindings'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+    """This is what keeps `import edgellm` and `--help` under half a second."""
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "edgellm", "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "export" in done.stdout
+    assert "edgellm.cli.doctor" in imported
+    assert not imported & {"torch", "numpy", "transformers", "cuda.bindings", "huggingface_hub", "PIL", "av", "rich"}
 
 
 def test_export_then_inspect(cli, checkpoint, tmp_path):
@@ -38,6 +46,45 @@ def test_check_needs_only_the_config(cli, checkpoint, tmp_path):
 def test_run_prints_the_answer_alone(cli, bundle):
     expected = edgellm.load(bundle, "cpu").generate("[bold]hi", 9).text
     assert cli("run", bundle, "[bold]hi", "--device", "cpu", "--max-new-tokens", 9).out == expected + "\n"
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """Those that reach the model, which answers nothing."""
+    seen = []
+    monkeypatch.setattr("edgellm.model.Model.stream", lambda _, prompt, **__: seen.append(prompt) or ())
+    return seen
+
+
+@pytest.mark.parametrize("saved", ["Où?\n\n  ici", "\N{BYTE ORDER MARK}Où?\r\n\r\n  ici\r\n"], ids=["clean", "Notepad"])
+def test_a_prompt_from_an_argument_a_file_or_standard_input(cli, bundle, prompts, saved, tmp_path, monkeypatch):
+    (file := tmp_path / "ma question é.txt").write_bytes(saved.encode())
+    for given in (["Où?\n\n  ici"], ["--prompt-file", file], ["-"], ["--prompt-file", "-"]):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(saved.encode())))
+        cli("run", bundle, *given, "--device", "cpu")
+    assert prompts == ["Où?\n\n  ici"] * 4
+
+
+@pytest.mark.parametrize(
+    ("data", "more", "cause"),
+    [
+        (None, [], "Cannot read {}: No such file"),
+        (b"\n", [], "There is no text in {}"),
+        ("Où".encode("cp1252"), [], "{} is not UTF-8, at byte 1"),
+        ("hi".encode("utf-16"), [], "{} is not UTF-8"),
+        (b"hi", ["hello"], "both a prompt and --prompt-file"),
+    ],
+)
+def test_a_bad_prompt_file_is_refused_before_the_model_is_looked_for(cli, tmp_path, data, more, cause):
+    file = tmp_path / "prompt.txt"
+    if data:
+        file.write_bytes(data)
+    assert cause.format(file) in cli("run", "/no/model", *more, "--prompt-file", file, status=2).err
+
+
+@pytest.mark.parametrize("more", [[], ["--raw"]])
+def test_an_argument_that_is_not_utf_8(cli, bundle, more):
+    assert "not valid UTF-8" in cli("run", bundle, os.fsdecode(b"caf\xe9"), *more, "--device", "cpu", status=2).err
 
 
 def test_run_compiles_a_checkpoint_and_reports_the_end_of_the_context(cli, checkpoint, no_builds):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-Source = Annotated[str, Argument(metavar="MODEL", help="A hub id or a checkpoint folder.")]
+Source = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder: a checkpoint or a LoRA adapter.")]
 BundleFolder = Annotated[Path, Argument(metavar="DIR", help="A bundle made by `edgellm export`.")]
 Target = Annotated[str, Option(help="auto (this GPU), thor, orin, or an architecture from sm80 to sm121.")]
 DType = Annotated[str | None, Option(help="float16, bfloat16 or float32. The default is the checkpoint's.")]

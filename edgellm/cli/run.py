@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from edgellm.cli import flags
 from edgellm.cli.output import progress
+from edgellm.cli.text import given_text
 from edgellm.errors import EdgeLLMError
 from edgellm.options import Options
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 def run(
     model: Annotated[str, Argument(metavar="DIR|MODEL", help="A bundle, or a model to compile first.")],
-    prompt: Annotated[str | None, Argument(help="Leave it out for a chat, one message a line.")] = None,
+    prompt: Annotated[str | None, Argument(help="- reads standard input. Leave it out for a chat.")] = None,
     device: flags.Device = "cuda",
     max_new_tokens: Annotated[int | None, Option(help="The default is the rest of the context.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy. Sampling defaults to the checkpoint's.")] = None,
@@ -42,6 +43,7 @@ def run(
     activations: flags.Activations = "auto",
     kv_cache: flags.KvCache = None,
     max_image_tokens: flags.MaxImageTokens = None,
+    prompt_file: Annotated[Path | None, Option(metavar="FILE", help="Read the prompt from a UTF-8 file.")] = None,
 ) -> None:
     """Answer a prompt, or hold a chat."""
     options = Options(
@@ -56,6 +58,7 @@ def run(
         speculate=speculate,
         max_image_tokens=max_image_tokens,
     )
+    prompt = given_text(prompt, prompt_file)
     shown = _image_parts(image, raw) if image else []
     loaded = open_model(model, target, options, device, vision=bool(shown))
     settings = {
@@ -129,6 +132,8 @@ def _chat(model: Model, settings: dict[str, Any], shown: list[Any]) -> None:
             line = input("> " if terminal else "").removeprefix("\N{BYTE ORDER MARK}").strip()
         except EOFError:
             return
+        except UnicodeDecodeError as error:
+            raise EdgeLLMError(f"Standard input is not UTF-8 ({error}). Give it as UTF-8.") from error
         if line == "/new":
             messages = []
         elif line:

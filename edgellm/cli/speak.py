@@ -9,6 +9,7 @@ from typer import Argument, Option
 from edgellm.cli import flags
 from edgellm.cli.output import progress
 from edgellm.cli.run import open_model
+from edgellm.cli.text import given_text
 from edgellm.errors import EdgeLLMError
 from edgellm.options import Options
 
@@ -20,7 +21,7 @@ WAYS_OUT = {
 
 def speak(
     model: Annotated[str, Argument(metavar="DIR|MODEL", help="A bundle, or a model to compile first.")],
-    text: Annotated[str, Argument(help="What to say.")],
+    text: Annotated[str, Argument(help="What to say. - reads standard input.")],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The WAV file to write.")],
     speaker: Annotated[str | None, Option(help="One of the checkpoint's. A wrong name lists them.")] = None,
     language: Annotated[str, Option(help="auto, or a name such as english.")] = "auto",
@@ -43,6 +44,7 @@ def speak(
         raise EdgeLLMError(f"Cannot write {output}. Name a file in a folder that exists.")
     if output.suffix.lower() not in (".wav", ".wave", ""):
         raise EdgeLLMError(f"The sound is written as WAV, not {output.suffix}. Name a .wav file.")
+    said = given_text(text)
     loaded = open_model(model, target, Options(dtype, max_context, kernels=kernels), device)
     settings = {
         **{"instruct": instruct, "max_frames": max_frames, "temperature": temperature, "top_k": top_k, "top_p": top_p},
@@ -50,7 +52,7 @@ def speak(
     }
     with progress() as tell:
         tell("Speaking")
-        speech = loaded.speak(text, speaker, language, **settings)
+        speech = loaded.speak(said, speaker, language, **settings)
     speech.save(output)
     print(f"Wrote {output}: {len(speech.samples) / speech.rate:.2f} s at {speech.rate:,} Hz.", file=sys.stderr)
     if way_out := WAYS_OUT.get(speech.stop_reason):

@@ -1,0 +1,28 @@
+"""Text from an argument, a file or standard input."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+from edgellm.errors import EdgeLLMError
+
+
+def given_text(argument: str | None, file: Path | None = None) -> str | None:
+    """A dash stands for standard input. As in a shell's `$(cat FILE)`, the line ends at the very end are dropped."""
+    if file is None and argument != "-":
+        return argument
+    if file is not None and argument is not None:
+        raise EdgeLLMError("There is both a prompt and --prompt-file. Give one of them.")
+    piped = file is None or str(file) == "-"
+    name = "standard input" if piped else file
+    try:
+        data = sys.stdin.buffer.read() if file is None or piped else file.expanduser().read_bytes()
+        text = data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
+    except OSError as error:
+        raise EdgeLLMError(f"Cannot read {name}: {error.strerror}. Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise EdgeLLMError(f"The text in {name} is not UTF-8, at byte {error.start:,}. Save it as UTF-8.") from error
+    if not text.strip():
+        raise EdgeLLMError(f"There is no text in {name}. Give some.")
+    return text
