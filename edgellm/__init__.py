@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from edgellm.errors import EdgeLLMError
+from edgellm.lean import explaining_no_torch
 
 if TYPE_CHECKING:
     from edgellm.model import Model
@@ -24,7 +25,8 @@ _Converter = TypeVar("_Converter", bound=Callable[..., Any])
 def compile(model: object, target: str = ..., *, example_inputs: None = None, **options: Any) -> Model: ...
 @overload
 def compile(model: object, target: str = ..., *, example_inputs: object, **options: Any) -> Any: ...
-def compile(  # type: ignore[misc]
+@explaining_no_torch()  # type: ignore[misc]
+def compile(
     model: object,
     target: str = "auto",
     *,
@@ -88,6 +90,7 @@ def compile(  # type: ignore[misc]
     return compile_model(model, where, options)
 
 
+@explaining_no_torch()
 def load(path: str | os.PathLike[str], device: str = "cuda") -> Any:
     """Open a bundle on the GPU, building any engine that it lacks, or with `device="cpu"` on the reference."""
     from edgellm.bundle import Bundle
@@ -106,6 +109,7 @@ def load(path: str | os.PathLike[str], device: str = "cuda") -> Any:
     return loaded
 
 
+@explaining_no_torch()
 def export_engine(
     model: object, path: str | os.PathLike[str], target: str = "auto", *, jetpack: str | None = None, **options: Any
 ) -> dict[str, Any]:
@@ -120,6 +124,7 @@ def export_engine(
     return pipeline.export_engine(model, find_destination(target, jetpack), Options(**options), Path(path))
 
 
+@explaining_no_torch()
 def register_converter(op: Any) -> Callable[[_Converter], _Converter]:
     """Decorates a function of (builder, *the op's arguments) that writes a torch op in IR. See docs/operators.md."""
     from edgellm.frontend.aten.translator import key_of, translates

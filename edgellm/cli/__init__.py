@@ -18,6 +18,7 @@ from edgellm.cli.speak import speak
 from edgellm.cli.transcribe import transcribe
 from edgellm.cli.verify import verify
 from edgellm.errors import EdgeLLMError
+from edgellm.lean import explaining_no_torch
 
 app = typer.Typer(
     help="Compile stock PyTorch models straight to TensorRT, for Jetson and RTX.",
@@ -35,7 +36,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        app(arguments, prog_name="edgellm")
+        with explaining_no_torch():
+            app(arguments, prog_name="edgellm")
     except EdgeLLMError as error:
         print(f"edgellm: {error}", file=sys.stderr)
         sys.exit(2)

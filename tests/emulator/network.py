@@ -4,7 +4,6 @@ import math
 
 import ml_dtypes
 import numpy as np
-import torch
 
 from edgellm.ir import DType
 from edgellm.lowering.build import input_name
@@ -89,6 +88,8 @@ def matrix_multiply(layer, a, b):
 
 
 def convolution(layer, x, weight):
+    import torch  # not at the top: a test runs the emulator where there is none
+
     function = getattr(torch.nn.functional, f"conv{x.ndim - 2}d")
     how = {name: tuple(getattr(layer, f"{name}_nd")) for name in ("stride", "padding", "dilation")}
     return function(torch.tensor(tf32(x)), torch.tensor(tf32(weight)), groups=layer.num_groups, **how).numpy()

@@ -1,0 +1,131 @@
+"""The built wheel, away from the checkout: with the lean set of packages alone, and installed from a git URL."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+from emulator.device import TARGET, EmulatedDevice
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+import edgellm
+from edgellm.plan import Plan
+from edgellm.runtime.session import GpuSession
+
+pytestmark = pytest.mark.xdist_group("install")
+slow = pytest.mark.skipif(not os.environ.get("EDGELLM_TEST_SLOW"), reason="set EDGELLM_TEST_SLOW=1")
+ROOT = Path(__file__).parents[1]
+LEAN = [Requirement(line) for line in (ROOT / "requirements-lean.txt").read_text().splitlines() if line[0] != "#"]
+PROMPT = "Où?"
+
+
+def run(*command, cwd, status=0, **variables):
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | variables
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True)
+    done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def copy_of_the_source(folder):
+    shutil.copytree(ROOT / "edgellm", folder / "edgellm", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def closure(requirements, extras=("",), found=None):
+    """The installed distributions that pip would choose for `requirements`."""
+    found = {} if found is None else found
+    for each in requirements:
+        if not each.marker or any(each.marker.evaluate({"extra": extra}) for extra in extras):
+            own = found[canonicalize_name(each.name)] = metadata.distribution(each.name)
+            closure(map(Requirement, own.requires or ()), ("", *each.extras), found)
+    return found
+
+
+@pytest.fixture(scope="module")
+def lean(tmp_path_factory):
+    """A new environment with the wheel, and with links to the lean set's packages in place of a download."""
+    folder = tmp_path_factory.mktemp("lean")
+    source, pip = copy_of_the_source(folder / "source"), (sys.executable, "-m", "pip")
+    run(*pip, "wheel", "--no-deps", "--no-build-isolation", "--no-index", source, cwd=folder)
+    shutil.rmtree(source)
+    venv.create(folder / "venv", symlinks=True)
+    run(*pip, "--python", folder / "venv/bin/python", "install", "--no-deps", *folder.glob("*.whl"), cwd=folder)
+    packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": folder / "venv"}))
+    for own in closure(LEAN).values():
+        for top in {file.parts[0] for file in own.files} - {"..", "__pycache__"}:
+            if not (packages / top).exists():
+                (packages / top).symlink_to(own.locate_file(top))
+    return folder / "venv"
+
+
+def assert_a_bare_board_answers(environment, bundle, folder):
+    """The bundle comes without engines and lacks a kernel, and no program is on the PATH."""
+    model = edgellm.load(bundle, "cpu")
+    expected = model.generate(PROMPT, 6).text
+    # The emulator, unlike a GPU, needs g++ for each new kernel. This leaves them in its cache.
+    model.close()
+    model._open = lambda: GpuSession(model.bundle, Plan.of(model.module, TARGET, model.manifest), EmulatedDevice())
+    assert model.generate(PROMPT, 6).text == expected
+
+    shutil.copytree(bundle, folder / "bundle", ignore=shutil.ignore_patterns("engines", "rope-*"))
+    shutil.copytree(ROOT / "tests/emulator", folder / "emulator")
+    command = environment / "bin/python", shutil.copy(ROOT / "tests/lean_board.py", folder), "run", "bundle", PROMPT
+    done = run(*command, "--max-new-tokens", 6, cwd=folder, PATH="", EDGELLM_CACHE=str(folder / "cache"))
+    assert done.stdout == expected + "\n"
+    assert len(list(folder.glob("cache/**/*.engine"))) == len(list(bundle.glob("engines/*.engine"))) > 0
+    assert list(folder.glob("cache/**/rope-*.cubin"))
+
+
+def test_a_lean_install_builds_engines_and_answers_a_text(lean, bundle, tmp_path):
+    assert_a_bare_board_answers(lean, bundle, tmp_path)
+
+
+def test_the_wheel_holds_every_kernel_source(lean):
+    installed = {path.name for path in lean.glob("lib/*/site-packages/edgellm/kernels/*.cu*")}
+    assert installed == {path.name for path in ROOT.glob("edgellm/kernels/*.cu*")}
+
+
+def test_the_lean_list_keeps_to_the_wheels_own(lean):
+    (own,) = metadata.distributions(name="edgellm", path=list(map(str, lean.glob("lib/*/site-packages"))))
+    full = {Requirement(line) for line in own.requires if "extra ==" not in line}
+    assert set(LEAN) <= full
+    assert {each.name for each in full - set(LEAN)} == {"torch", "huggingface-hub"}
+
+
+def test_every_kind_of_bundle_and_the_self_test_import_without_torch(lean, tmp_path):
+    modules = "edgellm.selftest, edgellm.speech, edgellm.encoder_decoder, edgellm.tasks.audio, edgellm.bench.measure"
+    script = f"import importlib.util, {modules}; print(importlib.util.find_spec('torch'))"
+    assert run(lean / "bin/python", "-c", script, cwd=tmp_path).stdout == "None\n"
+
+
+def test_what_needs_torch_says_so(lean, bundle, checkpoint, tmp_path):
+    for command in (["export", checkpoint, "--target", "thor", "-o", "out"], ["run", bundle, "hi", "--device", "cpu"]):
+        (line,) = run(lean / "bin/edgellm", *command, cwd=tmp_path, status=2).stderr.splitlines()
+        assert line.startswith("edgellm: torch is not installed")
+    script = "import edgellm; edgellm.compile('model', 'thor')"
+    assert "EdgeLLMError: torch is not" in run(lean / "bin/python", "-c", script, cwd=tmp_path, status=1).stderr
+
+
+@slow
+def test_real_installs_from_a_git_url(checkpoint, tmp_path):
+    """The lean steps of docs/jetson.md, and then the full install, which exports what the lean one runs."""
+    source = copy_of_the_source(tmp_path / "source")
+    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
+        run("git", *command.split(), cwd=source)
+    for name in ("lean", "full"):
+        venv.create(tmp_path / name, with_pip=True)
+    url, versions = f"git+{source.as_uri()}", [f"{n}=={metadata.version(n)}" for n in ("torch", "tensorrt-rtx")]
+    run("lean/bin/pip", "install", "-r", ROOT / "requirements-lean.txt", versions[1], cwd=tmp_path)
+    run("lean/bin/pip", "install", "--no-deps", url, cwd=tmp_path)
+    run("full/bin/pip", "install", url, *(version.partition("+")[0] for version in versions), cwd=tmp_path)
+    run("full/bin/edgellm", "export", checkpoint, "--target", "sm120", "--max-context", 64, "-o", "out", cwd=tmp_path)
+    assert_a_bare_board_answers(tmp_path / "lean", tmp_path / "out", tmp_path)
