@@ -66,7 +66,7 @@ def _trace(source: Source) -> tuple[Module, dict[str, Any]]:
 
 def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
     progress("Tracing the model")
-    options = source.options
+    options, generation = source.options, source.generation_defaults()
     module, task = _trace(source)
     link = "plugin" if options.link == "plugin" else "split"
     low_bits = LowBits(source)
@@ -84,7 +84,7 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
         source.context,
         options.max_batch,
         options.kernels,
-        source.generation_defaults(),
+        generation,
         link,
         passes=[asdict(report) for report in reports],
         speculate=options.speculate,

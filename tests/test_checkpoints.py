@@ -222,10 +222,15 @@ def test_a_config_with_older_keys_and_no_defaults(tmp_path):
     (tmp_path / "generation_config.json").unlink()
     old = {key: getattr(original.config, key) for key in tiny.BASE if key.endswith(("_size", "layers", "on_heads"))}
     old |= {"model_type": "llama", "rope_theta": 500, "rope_scaling": {"type": "linear", "factor": 4.0}}
-    (tmp_path / "config.json").write_text(json.dumps(old | {"eos_token_id": 7}))
+    (tmp_path / "config.json").write_text(json.dumps(old | {"eos_token_id": 7, "return_dict": False}))
     assert assert_matches(tmp_path, original).manifest.generation["stop_tokens"] == [7]
     edit_config(tmp_path, torch_dtype="bfloat16")
     assert Source(tmp_path, Options()).dtype == "bfloat16"
+
+
+def test_a_generation_config_written_for_vllm(folder):
+    (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": -1}')
+    assert Source(folder, Options()).generation_defaults()["top_k"] == 0
 
 
 REMOTE_CODE = """

@@ -15,6 +15,7 @@ import torch
 from test_checkpoints import as_pickles, compiled, edit_config, edit_weights, folder  # noqa: F401 (a fixture)
 
 from edgellm import EdgeLLMError, options
+from edgellm.frontend.source import Source
 
 WEIGHTS, PICKLE = "model.safetensors", "pytorch_model.bin"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 269060552\n"
@@ -92,6 +93,8 @@ DAMAGE = {  # the message, and the steps that lead to it
     "too wide": ("hidden_size to 1,000,000,000,000; the limit is 16,777,216", sets(hidden_size=10**12)),
     "too many experts": ("num_experts to .*; the limit is 65,536", sets(model_type="qwen3_moe", num_experts=10**9)),
     "too many labels": ("num_labels to", sets(num_labels=10**9)),
+    "one position": ("has one position", sets(max_position_embeddings=1)),
+    "an unknown activation": ("does not know 'nonesuch'", sets(hidden_act="nonesuch")),
     "no heads": ("num_attention_heads to 0, and it must be at least 1", sets(num_attention_heads=0)),
     "too large a buffer": (
         r"embed_positions of shape \[1000000000, 8\]; the limit is 4 GiB",
@@ -141,6 +144,16 @@ def test_a_missing_tensor_in_other_kinds_of_model(tmp_path, make, key):
 def test_a_name_that_is_no_checkpoint(checkpoint, name, cause):
     with pytest.raises(EdgeLLMError, match=cause):
         compiled(name.format(checkpoint))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [('{"eos_token_id": "2"}', "eos_token_id .* not '2'"), ('{"do_sample": true, "top_p": 7}', "top_p .* not 7")],
+)
+def test_a_bad_generation_config(folder, text, cause):  # noqa: F811
+    (folder / "generation_config.json").write_text(text)
+    with pytest.raises(EdgeLLMError, match=f"{cause}. Mend generation_config.json"):
+        Source(folder, options.Options()).generation_defaults()
 
 
 def test_the_folder_above_a_checkpoint(checkpoint, tmp_path):

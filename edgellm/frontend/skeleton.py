@@ -39,9 +39,10 @@ def from_config(config: Any, dtype: torch.dtype, trust_remote_code: bool = False
             )
     except Exception as error:
         kind = "a text-to-text model" if config.is_encoder_decoder else "a causal language model"
+        cause = f"it does not know {error}" if isinstance(error, KeyError) else first_line(error)
         raise UnsupportedError(
             f"Unsupported architecture: transformers cannot build {kind} from this "
-            f"{config.model_type} config ({first_line(error)})."
+            f"{config.model_type} config ({cause})."
         ) from error
     _check_buffers(model)
     kept_wide = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]

@@ -18,7 +18,7 @@ from edgellm.errors import CheckpointError, EdgeLLMError, first_line
 from edgellm.frontend import skeleton
 from edgellm.frontend.adapter import Adapter, find_base
 from edgellm.frontend.checkpoint import Checkpoint
-from edgellm.frontend.config import read_config
+from edgellm.frontend.config import read_config, sampling_defaults
 from edgellm.frontend.draft import attach_head, no_head
 from edgellm.frontend.files import fetch_weights, is_local, locate, tidied
 from edgellm.frontend.quantized.scheme import Scheme, read_scheme
@@ -199,18 +199,7 @@ class Source:
                 raise CheckpointError(
                     f"Cannot read {self.folder / 'generation_config.json'} ({first_line(error)})."
                 ) from error
-
-        def setting(name: str, default: Any) -> Any:
-            return default if (value := getattr(config, name, None)) is None else value
-
-        ends = setting("eos_token_id", getattr(self.config, "eos_token_id", None))
-        return {
-            "temperature": setting("temperature", 1.0) if config.do_sample else 0.0,
-            "top_k": setting("top_k", 50) if config.do_sample else 0,
-            "top_p": setting("top_p", 1.0),
-            "repetition_penalty": setting("repetition_penalty", 1.0),
-            "stop_tokens": [] if ends is None else [ends] if isinstance(ends, int) else list(ends),
-        }
+        return sampling_defaults(config, self.config, self.name)
 
     def _skeleton(self, config: Any) -> Any:
         if self.options.speculate and needs_whole_model(config):
@@ -237,6 +226,8 @@ class Source:
         rope = getattr(self.config, "rope_parameters", None) or {}
         if limit and rope.get("rope_type") == "yarn" and rope.get("factor"):
             limit = max(limit, int(rope["factor"] * rope.get("original_max_position_embeddings", limit)))
+        if limit == 1:
+            raise CheckpointError(f"The config of {self.name} has one position, and a text needs two. Mend it.")
         asked = self.options.max_context
         if asked and limit and asked > limit:
             raise EdgeLLMError(f"max_context is {asked:,}, but the model has {limit:,} positions. Ask for no more.")
