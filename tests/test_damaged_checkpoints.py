@@ -77,6 +77,7 @@ DAMAGE = {  # the message, and the steps that lead to it
     "bad config": ("config.json: .*line 1 column 2", write("config.json", "{,}")),
     "a list for a config": ("config.json", write("config.json", "[]")),
     "bad tokenizer": ("tokenizer", write("tokenizer.json", "{")),
+    "a tokenizer's number as text": ("tokenizer", write("tokenizer_config.json", '{"model_max_length": "99"}')),
     "a missing tensor": ("lacks .* model.norm.weight", lambda f: edit_weights(f, lambda t: t.pop("model.norm.weight"))),
     "a misshapen tensor": (
         r"model.norm.weight .* has shape \[1, 64\], but config.json implies \[64\]",
@@ -154,6 +155,13 @@ def test_a_bad_generation_config(folder, text, cause):  # noqa: F811
     (folder / "generation_config.json").write_text(text)
     with pytest.raises(EdgeLLMError, match=f"{cause}. Mend generation_config.json"):
         Source(folder, options.Options()).generation_defaults()
+
+
+def test_a_sentencepiece_tokenizer_says_what_to_install(folder, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("edgellm.frontend.tokenizer.is_sentencepiece_available", lambda: False)
+    (folder / "tokenizer.json").rename(folder / "tokenizer.model")
+    with pytest.raises(EdgeLLMError, match="pip install sentencepiece protobuf"):
+        compiled(folder)
 
 
 def test_the_folder_above_a_checkpoint(checkpoint, tmp_path):

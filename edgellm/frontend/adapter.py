@@ -6,6 +6,7 @@ A matrix W becomes W + scale * B A, in float32. DoRA then gives each output's ro
 from __future__ import annotations
 
 import logging
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -130,7 +131,7 @@ class Adapter:
             value = next(own, self.settings.get(usual, 8))
         except (re.error, AttributeError) as error:
             raise CheckpointError(f"Cannot use {patterns} in {self.path} ({error}). Mend it.") from error
-        if not isinstance(value, int | float):
+        if not isinstance(value, int | float) or not math.isfinite(value):
             raise CheckpointError(f"{self.path} gives {module} the {usual} {value!r}, which is not a number. Mend it.")
         return value
 

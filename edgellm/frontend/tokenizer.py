@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.utils import is_protobuf_available, is_sentencepiece_available
 
 from edgellm.errors import CheckpointError, UnsupportedError, first_line
 from edgellm.frontend.files import is_pointer, unreadable
@@ -21,22 +22,33 @@ def read_tokenizer(folder: Path, view: str, trust_remote_code: bool, **settings:
     """`view` is `folder` tidied."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(view, trust_remote_code=trust_remote_code, **settings)
+        tokenizer.encode("a")  # some of its settings are checked only by use
     except Exception as error:
         for path in (folder / name for name in FILES):
             if is_pointer(path) or (path.is_symlink() and not path.exists()):
                 raise unreadable(path, error, "") from error
+        if _needs_sentencepiece(folder):
+            raise CheckpointError(
+                f"{folder} has its tokenizer only as a SentencePiece model. Run `pip install sentencepiece protobuf`; "
+                "the bundle will not need them."
+            ) from error
         if "trust_remote_code" in str(error):
             raise UnsupportedError(
                 f"The tokenizer in {folder} needs the checkpoint's own Python code. If you trust that code, pass "
                 "trust_remote_code=True (--trust-remote-code)."
             ) from error
         raise CheckpointError(
-            f"Cannot read the tokenizer in {folder} ({first_line(error)}). Download it again."
+            f"Cannot read the tokenizer in {folder} ({first_line(error)}). Mend it or download it again."
         ) from error
     if not type(tokenizer).__module__.startswith("transformers."):
         return _without_code(tokenizer, folder)
     tokenizer.init_kwargs.pop("auto_map", None)  # or loading the bundle would look for that code
     return tokenizer
+
+
+def _needs_sentencepiece(folder: Path) -> bool:
+    missing = not (is_sentencepiece_available() and is_protobuf_available())
+    return missing and any(folder.glob("*.model")) and not (folder / "tokenizer.json").exists()
 
 
 def _without_code(tokenizer: Any, folder: Path) -> Any:
