@@ -117,11 +117,11 @@ def export_engine(
 
     `model` is a language model as `compile` takes it, with `compile`'s options; a bundle; or what `compile` returned.
     """
-    from edgellm import pipeline
+    from edgellm import engine_export
     from edgellm.destination import find_destination
     from edgellm.options import Options
 
-    return pipeline.export_engine(model, find_destination(target, jetpack), Options(**options), Path(path))
+    return engine_export.export_engine(model, find_destination(target, jetpack), Options(**options), Path(path))
 
 
 @explaining_no_torch()

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from edgellm import bundle
-from edgellm.artifacts import Artifacts, private_folder
+from edgellm.artifacts import Artifacts
 from edgellm.destination import Destination
-from edgellm.errors import EdgeLLMError
 from edgellm.frontend.encoder_decoder import trace_encoder_decoder
 from edgellm.frontend.export import refusing
 from edgellm.frontend.quantized.choice import LowBits
@@ -26,7 +24,6 @@ from edgellm.kernels.nvrtc import compile_kernel, cubin_key
 from edgellm.options import Options
 from edgellm.passes import portable_passes, run_passes
 from edgellm.plan import Plan
-from edgellm.standalone import check_standalone, write_standalone
 from edgellm.targets import GIB, Target
 
 Progress = Callable[[str], None]  # is told what starts now
@@ -143,22 +140,3 @@ def _build(plan: Plan, manifest: bundle.Manifest, where: Destination, artifacts:
     for n, network in enumerate(plan.networks, 1):
         progress(f"Building engine {n} of {len(plan.networks)}")
         where.build(network, artifacts)
-
-
-def export_engine(
-    model: object, where: Destination, options: Options, path: Path, progress: Progress = lambda _: None
-) -> dict[str, Any]:
-    """A standalone engine, by way of a bundle unless `model` is one. Returns its description."""
-    check_standalone(where, options.link, bool(options.quantize), options.speculate)
-    if isinstance(model, str | os.PathLike) and ((folder := Path(model).expanduser()) / bundle.MANIFEST).exists():
-        if replace(options, link="auto") != Options():
-            raise EdgeLLMError(f"{model} is compiled already, so only the target and the link can be chosen.")
-        if folder.resolve() == path.expanduser().resolve():
-            raise EdgeLLMError(f"The engine would replace its own bundle, {model}. Choose another folder.")
-        return write_standalone(bundle.Bundle(folder), where, options.link, path, progress)
-    with private_folder() as folder:
-        if callable(save := getattr(model, "save", None)):
-            save(folder)
-        else:
-            export(model, where, options, folder, progress, build=False)
-        return write_standalone(bundle.Bundle(folder), where, options.link, path, progress)

@@ -76,13 +76,13 @@ def assert_a_bare_board_answers(environment, bundle, folder):
     model._open = lambda: GpuSession(model.bundle, Plan.of(model.module, TARGET, model.manifest), EmulatedDevice())
     assert model.generate(PROMPT, 6).text == expected
 
-    shutil.copytree(bundle, folder / "bundle", ignore=shutil.ignore_patterns("engines", "rope-*"))
+    shutil.copytree(bundle, folder / "bundle", ignore=shutil.ignore_patterns("engines", "pick-*"))
     shutil.copytree(ROOT / "tests/emulator", folder / "emulator")
     command = environment / "bin/python", shutil.copy(ROOT / "tests/lean_board.py", folder), "run", "bundle", PROMPT
     done = run(*command, "--max-new-tokens", 6, cwd=folder, PATH="", EDGELLM_CACHE=str(folder / "cache"))
     assert done.stdout == expected + "\n"
     assert len(list(folder.glob("cache/**/*.engine"))) == len(list(bundle.glob("engines/*.engine"))) > 0
-    assert list(folder.glob("cache/**/rope-*.cubin"))
+    assert list(folder.glob("cache/**/pick-*.cubin"))
 
 
 def test_a_lean_install_builds_engines_and_answers_a_text(lean, bundle, tmp_path):
@@ -105,6 +105,11 @@ def test_every_kind_of_bundle_and_the_self_test_import_without_torch(lean, tmp_p
     modules = "edgellm.selftest, edgellm.speech, edgellm.encoder_decoder, edgellm.tasks.audio, edgellm.bench.measure"
     script = f"import importlib.util, {modules}; print(importlib.util.find_spec('torch'))"
     assert run(lean / "bin/python", "-c", script, cwd=tmp_path).stdout == "None\n"
+
+
+def test_a_lean_install_makes_a_standalone_engine_of_a_bundle(lean, bundle, tmp_path):
+    run(lean / "bin/edgellm", "export", bundle, "--standalone", "--target", "sm120", "-o", "out", cwd=tmp_path)
+    assert (tmp_path / "out/model.engine").stat().st_size > (bundle / "weights.safetensors").stat().st_size
 
 
 def test_what_needs_torch_says_so(lean, bundle, checkpoint, tmp_path):

@@ -1,7 +1,7 @@
 """`edgellm export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -54,13 +54,20 @@ def export(
         max_image_tokens=max_image_tokens,
     )
     with progress() as tell:
-        from edgellm import pipeline
         from edgellm.describe import describe
         from edgellm.destination import find_destination
 
         where = find_destination(target, jetpack)
-        result = (pipeline.export_engine if standalone else pipeline.export)(model, where, options, output, tell)
-    if isinstance(result, dict):
+        result: Any
+        if standalone:
+            from edgellm.engine_export import export_engine
+
+            result = export_engine(model, where, options, output, tell)
+        else:
+            from edgellm import pipeline  # imports torch
+
+            result = pipeline.export(model, where, options, output, tell)
+    if standalone:
         needs = "needs edgellm.register_plugins()" if result["plugins"] else "has plain layers only"
         emit(
             result,

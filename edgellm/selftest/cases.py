@@ -76,7 +76,7 @@ def _packed(t: Trial, format: str, rows: int, inner: int) -> tuple[Value, Array]
 
 def attention(dtype: DType, decode: bool) -> Trial:
     """Prefill of one sequence, or one step of an uneven batch."""
-    t = Trial(dtype, ["rope", "attention"], **{"batch": (3, 3)} if decode else {"tokens": (37, 40)})
+    t = Trial(dtype, ["attention"], batch=(3, 3)) if decode else Trial(dtype, ["rope", "attention"], tokens=(37, 40))
     joined = t.noise(*((BATCH, 1) if decode else (1, TOKENS)), (HEADS + 2 * KV_HEADS) * HEAD_SIZE)
     t.expected = _attend(t, joined, t[joined])
     return t

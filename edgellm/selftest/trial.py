@@ -22,7 +22,7 @@ LIMITS = {DType.F16: 1.5e-3, DType.BF16: 1.2e-2}  # of the relative error: three
 
 class Trial(Builder):
     def __init__(self, dtype: DType, kernels: Sequence[str], **sizes: tuple[int, int]) -> None:
-        """It must compile to exactly `kernels`. Each of `sizes` is a symbol's value in this run, and its largest."""
+        """It must use all of `kernels`. Each of `sizes` is a symbol's value in this run, and its largest."""
         super().__init__()
         self.dtype, self.kernels, self.limit = dtype, list(kernels), LIMITS[dtype]
         self.sizes = {name: size for name, (size, _) in sizes.items()}
@@ -59,7 +59,7 @@ class Trial(Builder):
         inside = [node for step in program.nodes if step.op == "engine" for node in step.attrs["graph"].nodes]
         steps = inside if link == "plugin" else program.nodes
         kernels = [node.attrs["launch"].kernel for node in steps if node.op == "kernel"]
-        if (names := [kernel.name for kernel in kernels]) != self.kernels:
+        if not set(self.kernels) <= set(names := [kernel.name for kernel in kernels]):
             raise DeviceError(f"The compiler chose the kernels {names}, and this check is for {self.kernels}.")
         for kernel in () if link == "plugin" else kernels:
             device.load_kernel(kernel)

@@ -1,0 +1,37 @@
+"""The way from a model or a bundle to a standalone engine. From a bundle it needs no torch, so a board can do it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from edgellm import bundle
+from edgellm.artifacts import private_folder
+from edgellm.destination import Destination
+from edgellm.errors import EdgeLLMError
+from edgellm.options import Options
+from edgellm.standalone import check_standalone, write_standalone
+
+
+def export_engine(
+    model: object, where: Destination, options: Options, path: Path, progress: Callable[[str], None] = lambda _: None
+) -> dict[str, Any]:
+    """A standalone engine, by way of a bundle unless `model` is one. Returns its description."""
+    check_standalone(where, options.link, bool(options.quantize), options.speculate)
+    if isinstance(model, str | os.PathLike) and ((folder := Path(model).expanduser()) / bundle.MANIFEST).exists():
+        if replace(options, link="auto") != Options():
+            raise EdgeLLMError(f"{model} is compiled already, so only the target and the link can be chosen.")
+        if folder.resolve() == path.expanduser().resolve():
+            raise EdgeLLMError(f"The engine would replace its own bundle, {model}. Choose another folder.")
+        return write_standalone(bundle.Bundle(folder), where, options.link, path, progress)
+    with private_folder() as folder:
+        if callable(save := getattr(model, "save", None)):
+            save(folder)
+        else:
+            from edgellm.pipeline import export  # imports torch
+
+            export(model, where, options, folder, progress, build=False)
+        return write_standalone(bundle.Bundle(folder), where, options.link, path, progress)
