@@ -250,7 +250,9 @@ class OwnTokenizer(PreTrainedTokenizerFast):
 """
 
 
-def test_remote_code_runs_only_when_trusted_and_never_at_load(checkpoint, folder, tmp_path, monkeypatch):
+@pytest.fixture
+def mark(folder, tmp_path, monkeypatch):
+    """Gives `folder` a tokenizer with code of its own, which makes this file if it runs."""
     monkeypatch.setenv("MARK", str(mark := tmp_path / "ran"))
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     monkeypatch.setattr("sys.path", [*sys.path])
@@ -258,6 +260,10 @@ def test_remote_code_runs_only_when_trusted_and_never_at_load(checkpoint, folder
     (folder / "own.py").write_text(REMOTE_CODE)
     own = {"tokenizer_class": "OwnTokenizer", "auto_map": {"AutoTokenizer": [None, "own.OwnTokenizer"]}}
     (folder / "tokenizer_config.json").write_text(json.dumps(own))
+    return mark
+
+
+def test_remote_code_runs_only_when_trusted_and_never_at_load(checkpoint, folder, mark):
     edit_config(folder, auto_map={"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"})
     known = Source(folder, Options())  # transformers has this type itself
     assert type(known.model).__name__ == "Qwen3ForCausalLM"
@@ -270,3 +276,9 @@ def test_remote_code_runs_only_when_trusted_and_never_at_load(checkpoint, folder
     assert (model.manifest.architecture, mark.exists()) == ("OwnModel", True)
     assert not list(model.bundle.path.rglob("*.py"))
     assert model.tokenizer.encode("é") == tiny.tokenizer().encode("é")
+
+
+def test_a_tokenizer_that_works_by_its_own_code_is_refused(folder, mark):
+    (folder / "own.py").write_text(REMOTE_CODE.replace("pass", "def decode(self, *_, **__): return 'own'"))
+    with pytest.raises(EdgeLLMError, match="OwnTokenizer, works by its own Python code"):
+        compiled(folder, trust_remote_code=True)

@@ -82,6 +82,11 @@ def test_a_bad_prompt_file_is_refused_before_the_model_is_looked_for(cli, tmp_pa
     assert cause.format(file) in cli("run", "/no/model", *more, "--prompt-file", file, status=2).err
 
 
+def test_speak_reads_standard_input_too(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"\n")))
+    assert "no text in standard input" in cli("speak", "/no/model", "-", "-o", tmp_path / "a.wav", status=2).err
+
+
 @pytest.mark.parametrize("more", [[], ["--raw"]])
 def test_an_argument_that_is_not_utf_8(cli, bundle, more):
     assert "not valid UTF-8" in cli("run", bundle, os.fsdecode(b"caf\xe9"), *more, "--device", "cpu", status=2).err

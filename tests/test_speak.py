@@ -342,7 +342,7 @@ def test_a_hub_name_fetches_the_codec_too(folders, tmp_path):
             shutil.copy(folders["design"] / file, tmp_path / file)
         return tmp_path
 
-    with mock.patch("edgellm.frontend.checkpoint.snapshot_download", download):
+    with mock.patch("edgellm.frontend.files.snapshot_download", download):
         source = open_source("makers/tiny", Options())
         source.open_weights(fetch=False)
         assert not list(tmp_path.rglob("*.safetensors"))
