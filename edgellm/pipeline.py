@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from edgellm import bundle
-from edgellm.artifacts import Artifacts, private_folder
+from edgellm.artifacts import Artifacts
 from edgellm.destination import Destination
-from edgellm.errors import EdgeLLMError
 from edgellm.frontend.encoder_decoder import trace_encoder_decoder
 from edgellm.frontend.export import refusing
 from edgellm.frontend.quantized.choice import LowBits
@@ -26,7 +24,6 @@ from edgellm.kernels.nvrtc import compile_kernel, cubin_key
 from edgellm.options import Options
 from edgellm.passes import portable_passes, run_passes
 from edgellm.plan import Plan
-from edgellm.standalone import check_standalone, write_standalone
 from edgellm.targets import GIB, Target
 
 Progress = Callable[[str], None]  # is told what starts now
@@ -66,7 +63,7 @@ def _trace(source: Source) -> tuple[Module, dict[str, Any]]:
 
 def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
     progress("Tracing the model")
-    options = source.options
+    options, generation = source.options, source.generation_defaults()
     module, task = _trace(source)
     link = "plugin" if options.link == "plugin" else "split"
     low_bits = LowBits(source)
@@ -84,7 +81,7 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
         source.context,
         options.max_batch,
         options.kernels,
-        source.generation_defaults(),
+        generation,
         link,
         passes=[asdict(report) for report in reports],
         speculate=options.speculate,
@@ -111,6 +108,7 @@ def export(
         progress("Reading the config")
         source = open_source(model, options)
         source.open_weights(fetch=False)
+        tokenizer = source.tokenizer()
         analysis = analyse(source, target, progress)
         analysis.check_fit()
         if source.open_weights(fetch=True):
@@ -122,7 +120,7 @@ def export(
         manifest.unused_tensors = [key for key in unused if key not in low_bits.scales_used]
         low_bits.report_wide({name for value in plan.weights.values() for name in weights.leaves(value)})
         manifest.random_weights = [name for name, value in plan.weights.items() if weights.is_random(value)]
-        if (tokenizer := source.tokenizer()) is not None:
+        if tokenizer is not None:
             tokenizer.save_pretrained(folder / bundle.TOKENIZER)
         if build:
             manifest.engines = where.engines
@@ -142,22 +140,3 @@ def _build(plan: Plan, manifest: bundle.Manifest, where: Destination, artifacts:
     for n, network in enumerate(plan.networks, 1):
         progress(f"Building engine {n} of {len(plan.networks)}")
         where.build(network, artifacts)
-
-
-def export_engine(
-    model: object, where: Destination, options: Options, path: Path, progress: Progress = lambda _: None
-) -> dict[str, Any]:
-    """A standalone engine, by way of a bundle unless `model` is one. Returns its description."""
-    check_standalone(where, options.link, bool(options.quantize), options.speculate)
-    if isinstance(model, str | os.PathLike) and ((folder := Path(model).expanduser()) / bundle.MANIFEST).exists():
-        if replace(options, link="auto") != Options():
-            raise EdgeLLMError(f"{model} is compiled already, so only the target and the link can be chosen.")
-        if folder.resolve() == path.expanduser().resolve():
-            raise EdgeLLMError(f"The engine would replace its own bundle, {model}. Choose another folder.")
-        return write_standalone(bundle.Bundle(folder), where, options.link, path, progress)
-    with private_folder() as folder:
-        if callable(save := getattr(model, "save", None)):
-            save(folder)
-        else:
-            export(model, where, options, folder, progress, build=False)
-        return write_standalone(bundle.Bundle(folder), where, options.link, path, progress)
