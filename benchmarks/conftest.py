@@ -28,7 +28,12 @@ def pytest_runtest_setup() -> None:
 def pytest_benchmark_update_machine_info(machine_info: dict[str, Any]) -> None:
     if gpu := find_gpu():
         versions = {name: version(name) for name in ("torch", "transformers")}
-        machine_info |= {"gpu": gpu.name, "tensorrt": find_tensorrt(gpu_present=True).name, "nvrtc": nvrtc.version(), **versions}
+        machine_info |= {
+            "gpu": gpu.name,
+            "tensorrt": find_tensorrt(gpu_present=True).name,
+            "nvrtc": nvrtc.version(),
+            **versions,
+        }
 
 
 @pytest.fixture(autouse=True)

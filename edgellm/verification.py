@@ -51,7 +51,7 @@ class Verdict:
     @property
     def first_difference(self) -> str | None:
         """The tower and the logits decide whether there is one. The layers say where it starts."""
-        if all(each.passed for each in self.comparisons if each.name in ("tower", "prefill logits", "decode logits")):
+        if all(each.passed for each in self.comparisons if each.name == "tower" or each.name.endswith("logits")):
             return None
         return next(each.name for each in self.comparisons if not each.passed)
 

@@ -90,7 +90,11 @@ def attention_launch(
         shared = (16 * row_warps * key_stride + stages * tile * (key_stride + value_stride)) * q.dtype.itemsize
         if shared + 16 <= room:
             break
-    resident = 3 if not decode else 2 if 2 * (shared + 2048) <= room else 1
+    teams = kv_heads * ceil_div(ratio, 16)  # of blocks that share their rows, in one sequence's decode step
+    tiles = ceil_div(attrs["window"] or attrs["chunk"] or capacity, tile)
+    # A second block pays over a long cache. Over a short one it mostly stands in the way of the next kernel's.
+    long = teams * tiles * evaluate(batch, largest) > 8 * target.multiprocessors
+    resident = 3 if not decode else 2 if long and 2 * (shared + 2048) <= room else 1
     kernel = Kernel.of(
         "attention",
         32 * row_warps * value_warps,
@@ -117,9 +121,8 @@ def attention_launch(
         **(work or Preparation()).defines(),
         **gate.defines("GATE"),
     ).abreast(resident)
-    teams = kv_heads * ceil_div(ratio, 16)  # of blocks that share their rows, in one sequence's decode step
     wanted = max(1, resident * target.multiprocessors // (teams * ceil_div(evaluate(batch, largest), 2)))
-    splits = min(wanted, ceil_div(attrs["window"] or attrs["chunk"] or capacity, tile)) if decode else 1
+    splits = min(wanted, tiles) if decode else 1
     return Launch(
         kernel,
         (

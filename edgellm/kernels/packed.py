@@ -46,7 +46,7 @@ def packed_launch(p: Product, weight: Node, target: Target) -> Launch:
     stride, shared = staging(p, _skew(p, weight))
     staged, groups = p.norm is not None or shared <= STAGING_BUDGET, ceil_div(tiles, WARPS // split)
     # Unpacking bounds a multiprocessor, so a second wave costs dear. A third block, with fewer registers, may save one.
-    third = 2 < groups / target.multiprocessors <= 3 and not (staged and shared > STAGING_BUDGET)
+    third = 2 < groups / target.multiprocessors <= 3 and p.norm is None
     resident, unroll = (3, 3 if p.max_rows == 1 else 2) if third else (2, UNROLL)
     batches = ceil_div(steps, split * unroll)
     own = {"SPLIT": split, "UNROLL": ceil_div(steps, split * batches), "STAGED_STRIDE": stride if staged else 0}

@@ -47,7 +47,6 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void ENTRY(
   };
   UNROLLED for (int u = 0; u < UNROLL; ++u) fetch(blockIdx.x, 0, u);
   Staged staged(gain, shift);
-  fetch_ahead(codes + first_row * (K / RUN * 16), K / RUN * 16, TILES * TILE, BATCHES == 1);
   await_inputs();
 
   // The output that this thread finishes in each group of tiles.

@@ -34,7 +34,6 @@ KERNEL(const T* x, const T* weight, const T* bias, const Gain* gain, const Shift
   };
   UNROLLED for (int u = 0; u < UNROLL; ++u) fetch(blockIdx.x, 0, u);
   Staged staged(gain, shift);
-  fetch_ahead(weight, K * sizeof(T), TILES * 8, BATCHES == 1);
   await_inputs();
   // The output that this thread finishes in each group of tiles.
   const int own_tile = threadIdx.x / (8 * ROWS), own_row = threadIdx.x / 8 % ROWS, own_column = threadIdx.x % 8;

@@ -21,14 +21,6 @@ __device__ inline float activate(float x) {
   }
 }
 
-// Asks L2 for this block's first AHEAD groups of `rows` rows each, but for any that it has loaded `whole` already.
-__device__ inline void fetch_ahead(const void* matrix, int row_bytes, int rows, bool whole) {
-  for (int n = whole, group; n < AHEAD && ((group = blockIdx.x + n * gridDim.x) + 1) * rows <= N; ++n)
-    UNROLLED for (int m = 0; m <= GATED; ++m)
-      for (int i = threadIdx.x * 128; i < rows * row_bytes; i += THREADS * 128)
-        prefetch((const char*)matrix + (size_t)(group * rows + (m ? UP_ROW : GATE_ROW)) * row_bytes + i);
-}
-
 // Where element k of a row of x lies in shared memory. Lanes that read 64 bytes apart would otherwise share banks.
 __device__ inline int slot(int k) { return SWIZZLED ? k ^ (k >> 3 & VEC) : k; }
 

@@ -61,7 +61,6 @@ class Product:
             "UP_ROW": up_row,
             "CHOSEN": self.chosen,
             "CHOICES_PER_INPUT": self.choices_per_input,
-            "AHEAD": 0,
         }
 
     def launch(self, kernel: Kernel, groups: int, blocks: int) -> Launch:
@@ -98,10 +97,12 @@ def product_launch(p: Product, target: Target) -> Launch:
     stride, shared = staging(p)
     staged = p.norm is not None or shared <= STAGING_BUDGET
     own = {"SPLIT": split, "UNROLL": ceil_div(steps, split * batches), "STAGED_STRIDE": stride if staged else 0}
-    defines = p.defines() | own | {"SWIZZLED": False, "AHEAD": 0}
-    kernel = Kernel.of("product", 32 * WARPS, shared if staged else 0, **defines)
-    resident = 4 if not staged else 3 if shared <= STAGING_BUDGET else 2
-    return p.launch(kernel.abreast(resident), ceil_div(tiles, WARPS // split), resident * target.multiprocessors)
+    kernel = Kernel.of("product", 32 * WARPS, shared if staged else 0, SWIZZLED=False, **p.defines(), **own)
+    groups, count = ceil_div(tiles, WARPS // split), target.multiprocessors
+    # Of the numbers of blocks that leave L1 its room, the one whose last wave is fullest.
+    choices = [n for n in (3, 4) if n * kernel.shared <= 3 * STAGING_BUDGET] or [2]
+    resident = min(choices, key=lambda n: round_up(groups * max(1, p.chosen), n * count))
+    return p.launch(kernel.abreast(resident), groups, resident * count)
 
 
 def grouped_launch(p: Product, experts: int, target: Target) -> Launch | None:

@@ -13,7 +13,6 @@ from edgellm.kernels.launch import Launch, View
 from edgellm.targets import Target
 
 
-
 @dataclass(frozen=True)
 class Scope:
     graph: Graph
