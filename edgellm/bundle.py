@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
+import logging
+import re
 import shutil
-import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin, get_type_hints
 
-import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 
-from edgellm.errors import BundleError
-from edgellm.ir import DType, Module, Value
+from edgellm import weights_file
+from edgellm.errors import BundleError, EdgeLLMError
+from edgellm.folders import scratch, swap
+from edgellm.ir import Module, Value
 from edgellm.ir.serialize import from_json, to_json
 from edgellm.noise import random_weight
 
 FORMAT = 2
 MANIFEST, IR, WEIGHTS, TOKENIZER = "manifest.json", "ir.json", "weights.safetensors", "tokenizer"
 ENGINE, DESCRIPTION = "model.engine", "model.json"  # of a standalone export
-_AGAIN = "Copy the bundle again, or export it again."
+PARTS = (IR, WEIGHTS, TOKENIZER, "engines", "cubins", MANIFEST)
+# The file that marks a bundle or a standalone export, its key that says so, and all that we write with it.
+_MARKS = ((MANIFEST, "edgellm_format", PARTS), (DESCRIPTION, "edgellm_engine", (ENGINE, TOKENIZER, DESCRIPTION)))
 
 
 @dataclass
@@ -47,6 +52,18 @@ class Manifest:
     packed: dict[str, str] = field(default_factory=dict)  # the format of each low-bit matrix
     rounded_inputs: list[str] = field(default_factory=list)  # those whose prefill may round its input too
     task: dict[str, Any] = field(default_factory=dict)  # its "kind" and settings, where that is not plain generation
+    digests: dict[str, str] = field(default_factory=dict)  # of `layout`, the IR and the weights' header
+
+    def __post_init__(self) -> None:
+        for name, hint in get_type_hints(Manifest).items():
+            if not isinstance(getattr(self, name), kind := get_origin(hint) or hint):
+                raise TypeError(f"{name} is not of type {kind.__name__}")
+
+    @property
+    def layout(self) -> bytes:
+        """The fields that must agree with the IR, or else memory would be read and written in the wrong places."""
+        fields = [self.context, self.max_batch, self.speculate, self.random_weights, self.signature, self.task]
+        return json.dumps(json.loads(json.dumps(fields)), sort_keys=True).encode()  # reading makes every key a string
 
     @property
     def engine_note(self) -> str:
@@ -68,97 +85,110 @@ class Bundle:
             if (version := data.pop("edgellm_format")) > FORMAT:
                 raise BundleError(f"{path} has format {version}, and this edgellm reads up to {FORMAT}. Upgrade it.")
             self.manifest = Manifest(**data)
+            self._check("layout", self.manifest.layout)
 
     def module(self) -> Module:
         """A fresh copy of the IR."""
         with self._reading(IR):
-            return from_json(json.loads((self.path / IR).read_bytes()))
+            self._check("ir", text := (self.path / IR).read_bytes())
+            return from_json(json.loads(text))
 
     def weights(self, wanted: Iterable[Value]) -> dict[str, NDArray[Any]]:
         """The stored ones of `wanted`, mapped from the file."""
         with self._reading(WEIGHTS):
-            with safe_open(self.path / WEIGHTS, "numpy"):  # checks the header against the file's length
-                data = np.memmap(self.path / WEIGHTS, mode="c")
-            start = 8 + int.from_bytes(data[:8].tobytes(), "little")
-            header, arrays = json.loads(data[8:start].tobytes()), {}
-            for value in (value for value in wanted if value.name not in self.manifest.random_weights):
-                first, last = (start + offset for offset in header[value.name]["data_offsets"])
-                arrays[value.name] = data[first:last].view(value.dtype.numpy).reshape(value.type.concrete())
-            return arrays
+            file = weights_file.WeightsFile(self.path / WEIGHTS)
+            if file.sums is not None:
+                self._check("weights", file.header)
+            elif self.manifest.digests:
+                message = "%s was written by another program, so it has no checksums and is taken as it is."
+                logging.getLogger("edgellm").warning(message, self.path / WEIGHTS)
+            return file.read(value for value in wanted if value.name not in self.manifest.random_weights)
 
     def all_weights(self, wanted: Sequence[Value]) -> dict[str, NDArray[Any]]:
         """With the random ones made here, on the host."""
         stored = self.weights(wanted)
         return {value.name: stored[value.name] if value.name in stored else random_weight(value) for value in wanted}
 
+    def copy_to(self, path: Path) -> None:
+        """Only the bundle's own files, and not their modes: a copy of a read-only bundle can be replaced."""
+        if self.path in path.expanduser().resolve().parents:
+            raise BundleError(f"{path} is inside the bundle itself. Choose another folder.")
+        with replacing(path) as folder:
+            for part in (self.path / name for name in PARTS):
+                for file in filter(Path.is_file, [part, *part.rglob("*")]):
+                    (copy := folder / file.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(file, copy)
+
+    def _check(self, part: str, data: bytes) -> None:
+        if self.manifest.digests and self.manifest.digests[part] != _digest(data):  # format 1 has none
+            raise ValueError("it does not match its digest in the manifest, or was replaced while in use")
+
     @contextmanager
     def _reading(self, name: str) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, SafetensorError) as error:
-            raise BundleError(f"{self.path / name} is damaged ({type(error).__name__}: {error}). {_AGAIN}") from error
+        except PermissionError as error:
+            raise BundleError(f"Cannot read {self.path / name}: {error.strerror}. Check its permissions.") from error
+        except (OSError, ValueError, LookupError, TypeError, AttributeError, SyntaxError, SafetensorError) as error:
+            raise BundleError(
+                f"{self.path / name} is damaged ({type(error).__name__}: {error}). "
+                "Copy the bundle again, or export it again."
+            ) from error
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def write_weights(folder: Path, weights: Sequence[Value], blocks: weights_file.Blocks) -> None:
+    weights_file.write(folder / WEIGHTS, weights, blocks)
 
 
 def write_description(folder: Path, manifest: Manifest, module: Module) -> None:
-    (folder / IR).write_text(json.dumps(to_json(module), separators=(",", ":")))
+    """Follows `write_weights`."""
+    (folder / IR).write_bytes(text := json.dumps(to_json(module), separators=(",", ":")).encode())
+    parts = {"layout": manifest.layout, "ir": text, "weights": weights_file.WeightsFile(folder / WEIGHTS).header}
+    manifest = replace(manifest, digests={part: _digest(data) for part, data in parts.items()})
     (folder / MANIFEST).write_text(json.dumps({"edgellm_format": FORMAT, **asdict(manifest)}, indent=1))
 
 
-def write_weights(folder: Path, weights: Sequence[Value], blocks: Callable[[Value], Iterable[NDArray[Any]]]) -> None:
-    """Writes safetensors a block at a time; the library's own writer needs every tensor in memory at once."""
-    weights = sorted(weights, key=lambda value: -value.dtype.itemsize)  # keeps each aligned with no gaps
-    header, end = {}, 0
-    for value in weights:
-        start, end = end, end + value.type.nbytes()
-        name = "BOOL" if value.dtype is DType.BOOL else value.dtype.name
-        header[value.name] = {"dtype": name, "shape": value.type.concrete(), "data_offsets": (start, end)}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
-    with (folder / WEIGHTS).open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for value in weights:
-            for block in blocks(value):
-                file.write(block.reshape(-1).view(np.uint8).data)
+def _own_files(path: Path) -> set[str]:
+    """What an export wrote in this folder. Empty if it is neither a bundle nor a standalone export."""
 
+    def marked(file: Path, key: str) -> bool:
+        text = file.read_bytes() if file.is_file() else b""
+        try:
+            return isinstance(data := json.loads(text), dict) and key in data
+        except ValueError:  # one that was cut off is still ours to replace
+            return bool(re.match(rb'{\s*"%s":' % key.encode(), text))
 
-def is_bundle(path: Path) -> bool:
-    """Or a standalone export."""
-    marks = {path / MANIFEST: b'"edgellm_format"', path / DESCRIPTION: b'"edgellm_engine"'}
-    return any(file.is_file() and mark in file.read_bytes() for file, mark in marks.items())
-
-
-def _keep_users_files(old: Path, new: Path) -> None:
-    def ours(folder: str, _: list[str]) -> tuple[str, ...]:
-        return (
-            (MANIFEST, IR, WEIGHTS, TOKENIZER, ENGINE, DESCRIPTION, "engines", "cubins") if Path(folder) == old else ()
-        )
-
-    shutil.copytree(old, new, symlinks=True, ignore=ours, dirs_exist_ok=True)
+    return {name for file, key, names in _MARKS if marked(path / file, key) for name in names}
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """An empty folder that becomes `path` if the block ends well. Otherwise `path` stays as it was."""
     path = path.expanduser().resolve()
-    staging, old = (path.with_name(f".{path.name}.{kind}-{uuid.uuid4().hex[:8]}") for kind in ("new", "old"))
 
     def check() -> None:
-        if path.exists() and not (path.is_dir() and (is_bundle(path) or not any(path.iterdir()))):
+        if path.exists() and not (path.is_dir() and (_own_files(path) or not any(path.iterdir()))):
             raise BundleError(f"{path} exists and is not a bundle, so it will not be replaced. Choose another folder.")
+        if path.is_mount():
+            raise BundleError(f"{path} is a mount point, which cannot be replaced. Choose a folder inside it.")
 
     try:
         check()
-        staging.mkdir(parents=True)
-        yield staging
-        check()
-        if path.exists():
-            _keep_users_files(path, staging)
-            path.rename(old)
-        staging.rename(path)
-    except OSError as error:
+        with scratch(path.parent, f".{path.name}.new-", path) as staging:
+            staging.mkdir()
+            yield staging
+            check()
+            if path.exists():  # the user's own files are carried over
+                ours = _own_files(path) | {file.name for file in staging.iterdir()}
+                shutil.copytree(path, staging, True, lambda at, _: ours if Path(at) == path else (), dirs_exist_ok=True)
+            swap(staging, path)
+    except EdgeLLMError:
+        raise
+    except Exception as error:
+        if not isinstance(error, OSError) and "(os error " not in str(error):  # as the tokenizers library words one
+            raise
         raise BundleError(f"Cannot write {path}: {error}. Free some space, or choose another folder.") from error
-    finally:
-        if old.exists() and not path.exists():
-            old.rename(path)
-        shutil.rmtree(staging, ignore_errors=True)
-        shutil.rmtree(old, ignore_errors=True)

@@ -38,7 +38,9 @@ class Destination:
         if self.engines == "built":
             artifacts.get(key, "engine", build)
         else:
-            Artifacts([cache_folder()]).get(key, "trial", lambda: build()[:1])
+            artifacts = Artifacts([cache_folder()])
+            artifacts.get(key, "trial", lambda: build()[:1])
+        artifacts.report(loading=False)
 
 
 def find_destination(target: str, jetpack: str | None = None, device: str = "cuda") -> Destination:

@@ -8,14 +8,15 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from edgellm.errors import DeviceError
+from edgellm.errors import DeviceError, OutOfMemoryError
 from edgellm.targets import TARGETS, Target
 
 
 def call(name: str, *arguments: Any) -> Any:
     status, *results = getattr(cuda, name)(*arguments)
     if status != cuda.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"{name} failed with {status.name}.")
+        kind = OutOfMemoryError if status == cuda.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DeviceError
+        raise kind(f"{name} failed with {status.name}.")
     return results[0] if len(results) == 1 else results
 
 

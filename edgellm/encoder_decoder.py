@@ -10,20 +10,13 @@ from typing import Any, NoReturn, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from edgellm.artifacts import Artifacts, cache_folder
-from edgellm.driver import require_gpu
 from edgellm.errors import EdgeLLMError
-from edgellm.machine import Machine
 from edgellm.merging import Merges
 from edgellm.model import Model
-from edgellm.options import USE_CPU
-from edgellm.plan import Plan
-from edgellm.runtime.device import Device
-from edgellm.runtime.machine import GpuMachine
 from edgellm.sampling import Sampling
 from edgellm.session import Observer, Session
 from edgellm.tasks.encoder_decoder import EncoderDecoder
-from edgellm.tasks.generate import Request
+from edgellm.tasks.generate import Request, finite_logits
 from edgellm.tasks.text import Prompt, check_tokens
 from edgellm.tasks.transcribe import transcribe
 from edgellm.tasks.transcript import Transcript
@@ -32,7 +25,7 @@ SEAM = -1  # in a session's text, the source comes before this and the decoder's
 
 
 class SeamSession:
-    """`Session` over an encoder and a decoder, so that `generate` serves them. Their prompts have no images to merge."""
+    """`Session` over an encoder and a decoder, so that `generate` serves them. They have no images to merge."""
 
     def __init__(self, loop: EncoderDecoder) -> None:
         self.loop, self.machine = loop, loop.machine
@@ -64,26 +57,12 @@ def _unjoin(texts: Sequence[list[int]]) -> tuple[list[NDArray[np.int32]], list[l
 
 class EncoderDecoderModel(Model):
     def loop(self) -> EncoderDecoder:
-        """Hold `start().lock` while using it."""
+        """Use it inside `turn()`."""
         return cast(SeamSession, self.start().take(None)).loop
 
     def _open(self) -> Session:
-        machine, manifest = self._machine(), self.manifest
-        try:
-            return SeamSession(EncoderDecoder(machine, manifest.context, manifest.max_batch, manifest.task["encoded"]))
-        except BaseException:
-            machine.close()
-            raise
-
-    def _machine(self) -> Machine:
-        if self.device == "cpu":
-            from edgellm.reference.machine import ReferenceMachine  # imports torch
-
-            return ReferenceMachine(self.bundle)
-        gpu = require_gpu(USE_CPU)
-        plan = Plan.of(self.module, gpu.target, self.manifest)
-        plan.check_fit(gpu.memory, gpu.name)
-        return GpuMachine(self.bundle, plan, Device(gpu, Artifacts([self.bundle.path, cache_folder()])))
+        sizes = self.manifest.context, self.manifest.max_batch, self.manifest.task["encoded"]
+        return self._on_machine(lambda machine: SeamSession(EncoderDecoder(machine, *sizes)))
 
 
 class TextToTextModel(EncoderDecoderModel):
@@ -93,9 +72,8 @@ class TextToTextModel(EncoderDecoderModel):
         """The logits after each of the decoder's tokens: `answer`, or else those that open every answer."""
         given = (token_ids, self.manifest.task["opening"] if answer is None else answer)
         source, answer = (check_tokens(ids, self.vocabulary, self.manifest.context) for ids in given)
-        shared = self.start()
-        with shared.lock:
-            return shared.take(None).logits([[*source, SEAM, *answer]])[0]
+        with self.turn() as shared:
+            return finite_logits(shared, [*source, SEAM, *answer])
 
     def _open(self) -> Session:
         if ignored := self.manifest.task["ignored"]:
@@ -125,7 +103,7 @@ class SpeechToTextModel(EncoderDecoderModel):
     ) -> list[Transcript]:
         """As `transcribe`, for clips of any lengths, `max_batch` at a time."""
         settings |= {"language": language, "timestamps": timestamps}
-        with self.start().lock:
+        with self.turn():
             return transcribe(
                 self.loop(), self.manifest.task, self.tokenizer, self.manifest.max_batch, audio, **settings
             )

@@ -21,6 +21,21 @@ class DeviceError(EdgeLLMError):
     """The GPU, its driver, NVRTC or TensorRT is missing or failed."""
 
 
+class OutOfMemoryError(DeviceError):
+    """The GPU has too little memory left."""
+
+
+class NotFiniteError(EdgeLLMError):
+    """A model's results hold NaN or infinity."""
+
+    @classmethod
+    def of(cls, what: str = "logits") -> "NotFiniteError":
+        return cls(
+            f'The model\'s {what} are not finite. If it overflows float16, compile it with dtype="bfloat16" or '
+            '"float32". Otherwise the checkpoint may be corrupt: check it with `edgellm verify`, or download it again.'
+        )
+
+
 class CompilerError(EdgeLLMError):
     """A stage of the compiler produced something invalid: a bug in edgellm."""
 

@@ -20,6 +20,10 @@ class Layout:
     size: int
 
 
+def amount(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.2f} MiB"
+
+
 def buffer_sizes(programs: Iterable[Graph]) -> dict[str, int]:
     """The most bytes that any program takes under each name."""
     sizes: dict[str, int] = {}

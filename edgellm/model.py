@@ -5,36 +5,39 @@ from __future__ import annotations
 import logging
 import os
 import secrets
-import shutil
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgellm.artifacts import Artifacts, cache_folder, private_folder
-from edgellm.bundle import TOKENIZER, Bundle, replacing
+from edgellm.bundle import TOKENIZER, Bundle
 from edgellm.destination import Destination
 from edgellm.driver import require_gpu
-from edgellm.errors import BundleError, EdgeLLMError
+from edgellm.errors import BundleError, EdgeLLMError, OutOfMemoryError
+from edgellm.machine import Machine
+from edgellm.memory import amount
 from edgellm.options import DEVICES, USE_CPU, Options, check_choice, check_integer
 from edgellm.plan import Plan
 from edgellm.runtime.device import Device
+from edgellm.runtime.machine import GpuMachine
 from edgellm.runtime.session import GpuSession
 from edgellm.sampling import Sampling
 from edgellm.session import Session
-from edgellm.tasks.generate import Generation, Limits, Piece, Request, SharedSession, generate
+from edgellm.tasks.generate import Generation, Limits, Piece, Request, SharedSession, finite_logits, generate
 from edgellm.tasks.images import encode_images, has_media
 from edgellm.tasks.text import Prompt, check_tokens, encode, needs_tokenizer
 from edgellm.tasks.transcript import Transcript
 
 log = logging.getLogger("edgellm")
+Loaded = TypeVar("Loaded")
 SETTINGS = (
     "max_new_tokens",
     "temperature",
@@ -60,10 +63,7 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the bundle. An earlier bundle at `path` is replaced only once the new one is whole."""
-        if self.bundle.path in Path(path).expanduser().resolve().parents:
-            raise BundleError(f"{path} is inside the bundle itself. Choose another folder.")
-        with replacing(Path(path)) as folder:
-            shutil.copytree(self.bundle.path, folder, dirs_exist_ok=True)
+        self.bundle.copy_to(Path(path))
 
     def generate(self, prompt: Prompt, max_new_tokens: int | None = None, **settings: Any) -> Generation:
         """Answer one prompt: a string, a list of chat messages, or a list of token ids.
@@ -85,8 +85,8 @@ class Model:
         if isinstance(prompts, str):
             raise EdgeLLMError("generate_batch takes a list of prompts. For one, call generate.")
         requests, sampling = self._prepare(prompts, max_new_tokens, settings)
-        shared, size = self.start(), self.manifest.max_batch
-        with shared.lock:
+        size = self.manifest.max_batch
+        with self.turn() as shared:
             for first in range(0, len(requests), size):
                 for _ in generate(shared, requests[first : first + size], replace(sampling, first=first)):
                     pass
@@ -94,9 +94,9 @@ class Model:
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The logits after each token: [len(token_ids), vocabulary]."""
-        tokens, shared = check_tokens(token_ids, self.vocabulary, self.manifest.context), self.start()
-        with shared.lock:
-            return shared.take(None).logits([tokens])[0]
+        tokens = check_tokens(token_ids, self.vocabulary, self.manifest.context)
+        with self.turn() as shared:
+            return finite_logits(shared, tokens)
 
     def transcribe(
         self, audio: Any, language: str | None = None, timestamps: bool = False, **settings: Any
@@ -124,7 +124,7 @@ class Model:
         from transformers import AutoTokenizer  # slow to import
 
         try:
-            return AutoTokenizer.from_pretrained(folder)
+            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:
             raise BundleError(f"{folder} is damaged ({error}). Export the bundle again.") from error
 
@@ -135,21 +135,51 @@ class Model:
                 self._shared = SharedSession(self._open())
             return self._shared
 
+    @contextmanager
+    def turn(self) -> Iterator[SharedSession]:
+        """The started model, which no other thread can use or close during the block."""
+        while True:
+            with (shared := self.start()).lock:
+                if not shared.closed:
+                    yield shared
+                    return
+
     def close(self) -> None:
-        """Free the device's memory now. A later call loads the model again."""
+        """Free the device's memory, once any call in another thread is done. A later call loads the model again."""
         with self._starting:
-            if self._shared is not None:
-                self._shared.close()
+            shared = self._shared
+        if shared is not None:  # outside `_starting`, which the call that this waits for may need
+            shared.close()
 
     def _open(self) -> Session:
         if self.device == "cpu":
             from edgellm.reference.session import ReferenceSession  # imports torch
 
             return ReferenceSession(self.bundle, self.module)
+        return self._on_gpu(lambda plan, device: GpuSession(self.bundle, plan, device))
+
+    def _on_machine(self, make: Callable[[Machine], Loaded]) -> Loaded:
+        """For a task with a loop of its own over the programs."""
+        if self.device == "cpu":
+            from edgellm.reference.machine import ReferenceMachine  # imports torch
+
+            return make(ReferenceMachine(self.bundle))
+        return self._on_gpu(lambda plan, device: make(GpuMachine(self.bundle, plan, device)))
+
+    def _on_gpu(self, make: Callable[[Plan, Device], Loaded]) -> Loaded:
         gpu = require_gpu(USE_CPU)
         plan = Plan.of(self.module, gpu.target, self.manifest)
         plan.check_fit(gpu.memory, gpu.name)
-        return GpuSession(self.bundle, plan, Device(gpu, Artifacts([self.bundle.path, cache_folder()])))
+        try:
+            device = Device(gpu, Artifacts([self.bundle.path, cache_folder()]))
+            with device.closing_on_error():
+                return make(plan, device)
+        except OutOfMemoryError as error:
+            parts = ", ".join(f"{amount(size)} for {part}" for part, size in vars(plan.memory).items())
+            raise OutOfMemoryError(
+                f"{error} The model needs {amount(plan.memory.total)} in all ({parts}), and {gpu.name} has "
+                f"{amount(gpu.memory)}. Close other programs, or compile with a smaller max_context or max_batch."
+            ) from error
 
     def _prepare(
         self, prompts: Sequence[Prompt], max_new_tokens: int | None, given: dict[str, Any]

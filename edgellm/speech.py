@@ -14,14 +14,9 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from edgellm.artifacts import Artifacts, cache_folder
-from edgellm.driver import require_gpu
 from edgellm.errors import EdgeLLMError
 from edgellm.model import Model
-from edgellm.options import USE_CPU, check_integer
-from edgellm.plan import Plan
-from edgellm.runtime.device import Device
-from edgellm.runtime.machine import GpuMachine
+from edgellm.options import check_integer
 from edgellm.sampling import Sampling
 from edgellm.tasks.script import Script, Voices
 from edgellm.tasks.speak import Speaker
@@ -77,7 +72,7 @@ class SpeechModel(Model):
     ) -> Speech:
         """Say a string, or its token ids. docs/tts.md explains the settings."""
         asked = self._utterance(text, speaker, language, settings)
-        with self.start().lock:
+        with self.turn():
             pieces = list(self._pieces(asked))
         codes, reason = np.concatenate([piece.codes for piece in pieces]), "stop_token"
         if len(codes) == asked.limit:
@@ -129,12 +124,4 @@ class SpeechModel(Model):
         return Utterance(script, talker, predictor, min(limit, context - len(script)))
 
     def _open(self) -> Any:
-        if self.device == "cpu":
-            from edgellm.reference.machine import ReferenceMachine  # imports torch
-
-            return Speaker(ReferenceMachine(self.bundle), self.manifest.task)
-        gpu = require_gpu(USE_CPU)
-        plan = Plan.of(self.module, gpu.target, self.manifest)
-        plan.check_fit(gpu.memory, gpu.name)
-        device = Device(gpu, Artifacts([self.bundle.path, cache_folder()]))
-        return Speaker(GpuMachine(self.bundle, plan, device), self.manifest.task)
+        return self._on_machine(lambda machine: Speaker(machine, self.manifest.task))

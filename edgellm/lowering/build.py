@@ -109,7 +109,8 @@ def ending(graph: Graph) -> str:
 def engine_key(graph: Graph, tensorrt: TensorRT, target: Target) -> str:
     """Changes with the network, its kernels, the converters, TensorRT and the architecture."""
     kernels = [cubin_key(node.attrs["launch"].kernel, target) for node in graph.nodes if node.op == "kernel"]
-    parts = (fingerprint(graph), _converters_digest(), tensorrt.name, tensorrt.level, kernels)
+    tuned_for = None if tensorrt.is_rtx else target.multiprocessors  # standard TensorRT builds for one model of GPU
+    parts = (fingerprint(graph), _converters_digest(), tensorrt.name, tensorrt.level, kernels, tuned_for)
     digest = hashlib.sha256(repr(parts).encode())
     return f"{target.name}-{digest.hexdigest()[:16]}"
 

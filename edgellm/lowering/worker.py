@@ -17,6 +17,11 @@ from edgellm.lowering.library import TensorRT, find_tensorrt
 from edgellm.targets import Target
 
 IDLE_SECONDS = 5  # after which the child gives back its memory, on the GPU too
+# Ctrl-C is the parent's to handle, even during the imports. If the parent is killed, the child ends with no traceback.
+_START = (
+    "import signal as s; s.signal(s.SIGINT, s.SIG_IGN); s.signal(s.SIGPIPE, s.SIG_DFL); "
+    f"from {__name__} import serve; serve()"
+)
 
 
 class _Worker:
@@ -31,7 +36,7 @@ class _Worker:
             if self.timer:
                 self.timer.cancel()
             if self.process is None or self.process.poll() is not None:
-                command = [sys.executable, "-c", f"from {__name__} import serve; serve()"]
+                command = [sys.executable, "-c", _START]
                 environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
                 self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment)
             process = self.process
@@ -82,7 +87,6 @@ def build_apart(
 
 
 def serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends us
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]

@@ -59,7 +59,7 @@ class CompiledModule:
         if self.manifest.dtype:
             tensors = tree_map_only(Tensor, partial(_as_float, self.manifest.dtype), tensors)
         sizes = self.program.sizes_of(tensors)
-        with self._lock:
+        with self._lock, self.program.counting_memory(sizes):
             self.program.start()
             weights = {name: self._weight(name, self.program.device) for name in self._types}
             return self._unflatten(self.program(tensors, weights, sizes))
@@ -78,9 +78,10 @@ class CompiledModule:
             self.program.start()
 
     def close(self) -> None:
-        """Free the engine now. A later call loads it again."""
+        """Free the engine and the copies of weights now. A later call loads them again."""
         with self._lock:
             self.program.close()
+            self._copies = {name: held for name, held in self._copies.items() if name in self.signature.written_weights}
 
     def _current(self, name: str, device: torch.device) -> Tensor:
         """Unlike `_weight`, this keeps no copy."""

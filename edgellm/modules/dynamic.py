@@ -120,7 +120,8 @@ class DynamicGraph(nn.Module):
                 self.variants.append(variant := self._compile(arguments))
                 fit = variant.fit(arguments)
         assert fit is not None
-        return variant.traced.results.unflatten(variant.program(fit[0], variant.constants, fit[1]))
+        with variant.program.counting_memory(fit[1]):
+            return variant.traced.results.unflatten(variant.program(fit[0], variant.constants, fit[1]))
 
     def _compile(self, arguments: Sequence[Any]) -> _Variant:
         flat, tensors, exported = export_graph(self.source, arguments)

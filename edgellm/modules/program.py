@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,16 +12,20 @@ from torch import Tensor
 from edgellm import reference
 from edgellm.artifacts import Artifacts
 from edgellm.driver import require_gpu
-from edgellm.errors import DeviceError, EdgeLLMError
+from edgellm.errors import DeviceError, EdgeLLMError, OutOfMemoryError
 from edgellm.ir import Graph, Module, evaluate
 from edgellm.ir.sizes import parse, solve
 from edgellm.lowering.library import find_tensorrt
-from edgellm.memory import ALIGNMENT
+from edgellm.memory import ALIGNMENT, amount
 from edgellm.options import USE_CPU
 from edgellm.plan import plain_network
 from edgellm.reference import torch_dtype
 from edgellm.runtime.engine import Engine
 from edgellm.signature import Signature
+
+
+class TorchOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):
+    """Also torch's own error, which callers catch in order to try a smaller batch."""
 
 
 class Program:
@@ -44,6 +49,7 @@ class Program:
         if planned[0].outputs:
             with torch.cuda.device(self.device):
                 self._engine = Engine(planned[0], find_tensorrt(gpu_present=True), gpu.target, self.artifacts, False)
+            self.artifacts.report()
         self._network = planned
 
     def close(self) -> None:
@@ -68,6 +74,20 @@ class Program:
                     "with other example_inputs or dynamic_shapes."
                 )
         return within
+
+    @contextmanager
+    def counting_memory(self, sizes: dict[str, int]) -> Iterator[None]:
+        """If torch runs out in the block, the error says what the whole call needs."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            tensors = sum(value.type.nbytes(sizes) for value in (*self.graph.inputs, *self.graph.outputs))
+            workspace = self._engine.workspace_size if self._engine else 0
+            raise TorchOutOfMemoryError(
+                f"The GPU is out of memory. The call needs {amount(tensors + workspace)} in all ({amount(tensors)} for "
+                f"weights, inputs and results, {amount(workspace)} for workspace). Close other programs, or compile "
+                "for smaller inputs."
+            ) from error
 
     def __call__(self, tensors: Sequence[Tensor], weights: Mapping[str, Tensor], sizes: dict[str, int]) -> list[Any]:
         """The results in flat order, on the device that the first input is on. Mutations are written back."""

@@ -14,14 +14,14 @@ from numpy.typing import NDArray
 
 from edgellm.artifacts import Artifacts
 from edgellm.driver import Gpu, call
-from edgellm.errors import DeviceError
+from edgellm.errors import OutOfMemoryError
 from edgellm.ir import Graph
 from edgellm.kernels.launch import Kernel
 from edgellm.kernels.loader import Argument, launch_function, load_function
 from edgellm.kernels.nvrtc import compile_kernel, cubin_key
 from edgellm.lowering.library import find_tensorrt
+from edgellm.memory import amount
 from edgellm.runtime.engine import Engine
-from edgellm.targets import GIB
 
 
 class Device:
@@ -34,8 +34,9 @@ class Device:
         self._context = call("cuDevicePrimaryCtxRetain", self._handle)
         self._functions: dict[Kernel, Any] = {}
         self._graphs: dict[Hashable, Any] = {}
-        self._follows_kernel = False
-        with self.current():
+        self._follows_kernel = self._closed = False
+        self.stream: Any = None
+        with self.closing_on_error():
             self.stream = self._own(
                 "cuStreamDestroy", call("cuStreamCreate", cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
             )
@@ -59,8 +60,12 @@ class Device:
             raise
 
     def close(self) -> None:
+        if self._closed:  # a second release would take the context from under the process's other models
+            return
+        self._closed = True
         with self.current():
-            cuda.cuStreamSynchronize(self.stream)
+            if self.stream is not None:
+                cuda.cuStreamSynchronize(self.stream)
             self._owned.close()
         call("cuDevicePrimaryCtxRelease", self._handle)
 
@@ -71,10 +76,10 @@ class Device:
         """Zeroed."""
         try:
             address = int(self._own("cuMemFree", call("cuMemAlloc", max(size, 1))))
-        except DeviceError as error:
-            raise DeviceError(
-                f"The GPU could not give {size / GIB:.2f} GiB more, with {self.free_memory() / GIB:.2f} free ({error}) "
-                "Close other programs, or compile with a smaller max_context or max_batch."
+        except OutOfMemoryError as error:
+            free = amount(self.free_memory())
+            raise OutOfMemoryError(
+                f"The GPU is out of memory: {amount(size)} was asked for, with {free} free."
             ) from error
         self.zero(address, size)
         return address
@@ -143,12 +148,18 @@ class Device:
             return
         work()
         self._follows_kernel = False
-        call("cuStreamBeginCapture", self.stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
+            call("cuStreamBeginCapture", self.stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             work()
+            graph = self._own("cuGraphDestroy", call("cuStreamEndCapture", self.stream))
+        except BaseException:
+            # A stream left capturing would run nothing more. If it is not, this fails and does no harm.
+            status, unfinished = cuda.cuStreamEndCapture(self.stream)
+            if status == cuda.CUresult.CUDA_SUCCESS:
+                cuda.cuGraphDestroy(unfinished)
+            raise
         finally:
             self._follows_kernel = False
-            graph = self._own("cuGraphDestroy", call("cuStreamEndCapture", self.stream))
         self._graphs[key] = self._own("cuGraphExecDestroy", call("cuGraphInstantiate", graph, 0))
 
     def _queue(self, name: str, *arguments: Any) -> None:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from edgellm.artifacts import Artifacts
-from edgellm.errors import DeviceError
+from edgellm.errors import DeviceError, OutOfMemoryError
 from edgellm.ir import Graph
 from edgellm.ir.ops import in_place
 from edgellm.lowering.build import engine_key, input_name, output_name
@@ -32,11 +33,14 @@ class Engine:
         if any(node.op == "kernel" for node in network.nodes):
             register(tensorrt.api)
         self._config = self._jit_cache = None
+        self._jit_saved = artifacts.find(self.key, "jit")
         with tensorrt.lock:
+            tensorrt.take_errors()
             self._runtime = tensorrt.api.Runtime(tensorrt.logger)
             self._engine = self._runtime.deserialize_cuda_engine(artifacts.get(self.key, "engine", build))
             if self._engine is None:  # built for another GPU of this architecture, or another platform
-                tensorrt.take_errors()
+                if isinstance(error := self._failure("load"), OutOfMemoryError):
+                    raise error
                 self._engine = self._runtime.deserialize_cuda_engine(artifacts.rebuild(self.key, "engine", build))
             self._require(self._engine is not None, "load")
         self.workspace_size: int = self._engine.device_memory_size_v2
@@ -45,18 +49,18 @@ class Engine:
         """`addresses` are those of the inputs and then the outputs."""
         key = tuple(sizes[name] for name in self.network.ranges) if self.captured else (stream,)
         with self.tensorrt.lock:
-            if new := key not in self._contexts:
-                self._contexts[key] = self._make_context()
-            context = self._contexts[key]
+            new = key not in self._contexts
+            context = self._make_context() if new else self._contexts[key]
             if new or not self.captured:
                 context.set_device_memory(workspace, self.workspace_size)
                 for name, value in self._varying:
                     self._require(context.set_input_shape(name, value.type.concrete(sizes)), "size")
+                self._contexts[key] = context  # only now, or an interrupt would leave one with no shapes
             for tensor, address in zip(self._names, addresses, strict=True):
                 self._require(tensor is None or context.set_tensor_address(tensor, address), "bind")
             self._require(context.execute_async_v3(stream), "run")
         if new and self._jit_cache is not None:
-            self.artifacts.store(self.key, "jit", bytes(self._jit_cache.serialize()))
+            self.artifacts.remember(self.key, "jit", bytes(self._jit_cache.serialize()))
 
     def close(self) -> None:
         self._contexts.clear()
@@ -79,7 +83,7 @@ class Engine:
                 strategies.EAGER if self.captured else strategies.LAZY
             )
             cache = config.create_runtime_cache()
-            if (saved := self.artifacts.find(self.key, "jit")) and not cache.deserialize(saved):
+            if self._jit_saved and not cache.deserialize(self._jit_saved):
                 cache.reset()
             config.set_runtime_cache(cache)
             self._config, self._jit_cache = config, cache
@@ -87,6 +91,9 @@ class Engine:
 
     def _require(self, succeeded: bool, verb: str) -> None:
         if not succeeded:
-            raise DeviceError(
-                f"{self.tensorrt.name} could not {verb} the engine {self.network.name}: {self.tensorrt.take_errors()}"
-            )
+            raise self._failure(verb)
+
+    def _failure(self, verb: str) -> DeviceError:
+        reason = self.tensorrt.take_errors()
+        kind = OutOfMemoryError if re.search("out.?of.?memory", reason, re.IGNORECASE) else DeviceError
+        return kind(f"{self.tensorrt.name} could not {verb} the engine {self.network.name}: {reason}")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import logging
 from itertools import accumulate
 
 from edgellm.bundle import Bundle
@@ -17,15 +16,13 @@ from edgellm.runtime.device import Device
 from edgellm.runtime.executor import Executor
 from edgellm.runtime.sampler import Sampler
 
-log = logging.getLogger("edgellm")
-
 
 class GpuMachine:
     """`edgellm.machine.Machine` explains each method."""
 
     def __init__(self, bundle: Bundle, plan: Plan, device: Device) -> None:
         self.plan, self.device, self.programs = plan, device, plan.programs
-        with device.closing_on_error():
+        with device.current():
             self._load(bundle)
 
     def run(self, program: str, sizes: dict[str, int], output: int = 0, **inputs: int) -> None:
@@ -43,12 +40,7 @@ class GpuMachine:
         for kernel in plan.kernels(bundle.manifest.random_weights):
             device.load_kernel(kernel)
         self.executor = Executor(device, plan.programs, plan.layouts)
-        if device.artifacts.built:
-            log.warning(
-                "Built %d engines and kernels that the bundle lacked for this GPU. They are cached in %s.",
-                device.artifacts.built,
-                device.artifacts.folders[-1],
-            )
+        device.artifacts.report()
         *starts, total = accumulate((round_up(size, ALIGNMENT) for size in plan.buffers.values()), initial=0)
         base = device.allocate(total)
         self.inputs = {name: base + start for name, start in zip(plan.buffers, starts, strict=True)}

@@ -31,7 +31,7 @@ class GpuSession:
     def __init__(self, bundle: Bundle, plan: Plan, device: Device) -> None:
         self.plan, self.device, self.machine = plan, device, GpuMachine(bundle, plan, device)
         self.inputs, self.executor = self.machine.inputs, self.machine.executor
-        with device.closing_on_error():
+        with device.current():
             self._allocate()
 
     def _allocate(self) -> None:

@@ -124,6 +124,8 @@ class EncoderDecoder:
     def _encode(self, source: Source) -> None:
         self.set(source_length=[self._length(source)])
         if source.ndim == 1:
+            for name in self.cross:  # a longer source may have left NaN past this one's end
+                self.device.zero(self.inputs[name], self.slots[name])
             source = np.pad(source, (0, min(padded_length(len(source)), self.encoded) - len(source)), "edge")
         self.device.upload(self.inputs["source"], source)
         self.device.replay(("encoder", len(source)), partial(self.machine.run, "encoder", {"tokens": len(source)}))

@@ -9,7 +9,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from edgellm.errors import EdgeLLMError
+import numpy as np
+from numpy.typing import NDArray
+
+from edgellm.errors import EdgeLLMError, NotFiniteError
 from edgellm.sampling import NOT_FINITE, Sampling
 from edgellm.session import Round, Session
 from edgellm.tasks.images import ImagePrompt
@@ -107,10 +110,7 @@ class Request:
 
     def accept(self, token: int, seconds: float) -> Piece:
         if token == NOT_FINITE:
-            raise EdgeLLMError(
-                'The model\'s logits are not finite. If it overflows float16, compile it with dtype="bfloat16" or '
-                '"float32"; `edgellm verify` shows whether the checkpoint is at fault.'
-            )
+            raise NotFiniteError.of()
         result, stats = self.result, self.result.stats
         result.tokens.append(token)
         stats.new_tokens += 1
@@ -135,8 +135,12 @@ class Request:
 
 
 def generate(shared: SharedSession, requests: Sequence[Request], sampling: Sampling) -> Iterator[Piece]:
-    """No lock is held between pieces, so an abandoned stream blocks nobody."""
-    start, steps = time.perf_counter(), None
+    """No lock is held between pieces, so an abandoned stream blocks nobody.
+
+    An earlier call may have left NaN in the caches, from a step that it queued and never read. A session clears them
+    once it has seen NaN, so only the second sight of it is this prompt's fault.
+    """
+    start, steps, cleared = time.perf_counter(), None, False
     while running := [request for request in requests if not request.result.stop_reason]:
         with shared.lock:
             if steps is None or shared.owner is not requests:
@@ -145,9 +149,21 @@ def generate(shared: SharedSession, requests: Sequence[Request], sampling: Sampl
                 merges = {n: look(session.machine, r.images) for n, r in enumerate(requests) if r.images}
                 steps = session.decode(texts, sampling, max(request.room for request in running), merges)
             tokens = next(steps)
+        if NOT_FINITE in tokens and not cleared:
+            steps, cleared = None, True
+            continue
         seconds = time.perf_counter() - start
         if isinstance(tokens, Round):
             requests[0].result.stats.count(tokens)
         for request, token in zip(requests, tokens, strict=True):
             if not request.result.stop_reason:
                 yield request.accept(token, seconds)
+
+
+def finite_logits(shared: SharedSession, text: list[int]) -> NDArray[np.float32]:
+    """It tries twice, for the reason that `generate` does. A model may ban a token with minus infinity."""
+    for _ in range(2):
+        (logits,) = shared.take(None).logits([text])
+        if np.isfinite(logits.max(-1)).all():
+            return logits
+    raise NotFiniteError.of()

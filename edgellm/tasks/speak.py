@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgellm.errors import EdgeLLMError
+from edgellm.errors import NotFiniteError
 from edgellm.machine import Machine
 from edgellm.memory import ALIGNMENT
 from edgellm.runtime.session import padded_length
@@ -30,12 +30,8 @@ class Speaker:
         self.values = {value.name: value for graph in machine.programs.values() for value in graph.inputs}
         _, self.chunk, self.groups = self.values["frames"].type.concrete()
         self.end = task["voices"]["marks"]["eos_token"]
-        try:
-            with self.device.current():
-                self._allocate()
-        except BaseException:
-            self.close()
-            raise
+        with self.device.current():
+            self._allocate()
 
     def _allocate(self) -> None:
         device, programs = self.device, self.machine.programs
@@ -71,6 +67,9 @@ class Speaker:
             device.record(self.events[frame % 2])
 
         with device.current():
+            for name, value in self.values.items():
+                if value.is_state:  # a cache may hold NaN, which a mask does not hide from a product
+                    device.zero(self.inputs[name], value.type.nbytes())
             self._prefill(script)
             device.zero(self.counters, 4 * self.groups)
             for group, sampler in enumerate(self.samplers):
@@ -86,7 +85,7 @@ class Speaker:
             if codes[0] == self.end:
                 return
             if NOT_FINITE in codes:
-                self._overflowed("logits")
+                raise NotFiniteError.of()
             yield codes
 
     def sounds(self, frames: Iterable[list[int]]) -> Iterator[Chunk]:
@@ -102,7 +101,7 @@ class Speaker:
                         self._decode(before[first : first + self.chunk])
                 samples = self._decode(new)
             if not np.isfinite(samples).all():
-                self._overflowed("samples")
+                raise NotFiniteError.of("samples")
             done += new
             yield np.array(new, np.int32), samples
 
@@ -155,13 +154,3 @@ class Speaker:
         device.replay("codec", work)
         self.decoded += self.chunk
         return device.download(self.sound + tails, (len(frames) * self.task["frame_samples"],), np.dtype(np.float32))
-
-    def _overflowed(self, what: str) -> NoReturn:
-        with self.device.current():  # a mask does not hide a NaN in a cache from the next utterance
-            for name, value in self.values.items():
-                if value.is_state:
-                    self.device.zero(self.inputs[name], value.type.nbytes())
-        raise EdgeLLMError(
-            f'The model\'s {what} are not finite. If it overflows float16, compile it with dtype="bfloat16" or '
-            '"float32". Otherwise download the checkpoint again.'
-        )

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from edgellm.errors import EdgeLLMError
+from edgellm.errors import NotFiniteError
 from edgellm.sampling import NOT_FINITE, Sampling
 from edgellm.tasks.encoder_decoder import EncoderDecoder
 from edgellm.tasks.listening import Listening
@@ -95,10 +95,7 @@ class WindowDecoder:
 
     def _accept(self, attempt: Attempt, token: int) -> None:
         if token == NOT_FINITE:
-            raise EdgeLLMError(
-                'The model\'s logits are not finite. If it overflows float16, compile it with dtype="bfloat16" or '
-                '"float32".'
-            )
+            raise NotFiniteError.of()
         attempt.ended = token == self.settings["end"]
         if not attempt.ended:
             attempt.tokens.append(int(token))

@@ -32,7 +32,9 @@ class SpeechSource(Source):
     def __init__(self, model: str, options: Options) -> None:
         if options.max_batch != 1:
             raise EdgeLLMError("A speech model says one text at a time. Leave max_batch out.")
-        if asked := next((name for name in ("quantize", "kv_cache", "speculate", "vision") if getattr(options, name)), None):
+        if asked := next(
+            (name for name in ("quantize", "kv_cache", "speculate", "vision") if getattr(options, name)), None
+        ):
             raise EdgeLLMError(f"{asked} is for language models, not speech. Leave it out.")
         self.scheme, self.images = Scheme(), {}
         self.options, self.loaded, self.checkpoint, self.constants, self._stored_as = options, None, None, {}, {}
