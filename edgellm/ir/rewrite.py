@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from edgellm.ir.builder import Builder
 from edgellm.ir.graph import Graph, Module, Node, Value, ancestors
-from edgellm.ir.sizes import Polynomial, substitute
+from edgellm.ir.sizes import Polynomial, as_line, substitute, symbols
 
 
 class Rewriter(Builder):
@@ -71,6 +71,22 @@ def outline(name: str, parent: Graph, inputs: Sequence[Value], outputs: Sequence
     values, builder = dict(zip(inputs, fresh, strict=True)), Builder()
     copy_nodes(builder, ancestors(outputs, stop=inputs), values)
     return Graph(name, fresh, builder.nodes, [values[value] for value in outputs], dict(parent.ranges))
+
+
+def size_carriers(nodes: Sequence[Node], inputs: Sequence[Value], candidates: Collection[Value]) -> list[Value]:
+    """The `candidates` that `nodes` need beside `inputs`. A network learns a size only from an input's axis."""
+
+    def carries(value: Value, name: str) -> bool:
+        return any(line and line[0] == name for line in map(as_line, value.shape))
+
+    used = {name for node in nodes for value in (*node.inputs, *node.outputs) for name in value.type.symbols}
+    sizes = (attr for node in nodes for attr in node.attrs.values() if isinstance(attr, Polynomial))
+    used |= {name for size in sizes for name in symbols(size)}
+    added: list[Value] = []
+    for name in sorted(used):
+        if not any(carries(value, name) for value in (*inputs, *added)):
+            added += [value for value in candidates if carries(value, name)][:1]
+    return added
 
 
 def boundary(graph: Graph, nodes: Sequence[Node]) -> tuple[list[Value], list[Value]]:

@@ -9,7 +9,7 @@ from itertools import groupby
 
 from edgellm.ir import Graph, Module, Node, Value
 from edgellm.ir.printer import fingerprint
-from edgellm.ir.rewrite import boundary, outline
+from edgellm.ir.rewrite import boundary, outline, size_carriers
 from edgellm.passes.scopes import layer_of
 
 
@@ -29,6 +29,7 @@ def _group(body: Graph, groups: dict[str, Graph]) -> None:
             nodes += run
             continue
         inputs, outputs = boundary(body, run)
+        inputs += size_carriers(run, inputs, [value for value in body.inputs if value.role == "input"])
         graph = outline(f"group{len(groups)}", body, inputs, outputs)
         attrs = {"graph": groups.setdefault(fingerprint(graph), graph)}
         calls.append(Node("call", list(inputs), attrs, outputs, module=layer))

@@ -12,8 +12,7 @@ from edgellm.ir import Builder, Graph, Module, Node, Value
 from edgellm.ir.graph import ancestors
 from edgellm.ir.ops import updates
 from edgellm.ir.printer import fingerprint
-from edgellm.ir.rewrite import copy_nodes, outline
-from edgellm.ir.sizes import as_line
+from edgellm.ir.rewrite import copy_nodes, outline, size_carriers
 from edgellm.passes.inline import inline
 
 
@@ -89,25 +88,13 @@ class _Cutter:
         kept = [value for node in nodes for value in node.outputs if value in later and value not in self.constant]
         outputs = list(dict.fromkeys([*wanted, *kept]))
         inputs = list(dict.fromkeys(value for node in nodes for value in node.inputs if value in self.ready))
-        inputs += self._size_carriers(nodes, inputs)
+        inputs += size_carriers(nodes, inputs, self.ready)
         network = outline(f"{self.graph.name}.{self.engines}", self.graph, inputs, outputs)
         self.engines += 1
         self.builder.module, self.builder.source = nodes[-1].module, nodes[-1].source
         network = self.networks.setdefault(fingerprint(network), network)
         engine = self.builder.node("engine", *(self.ready[value] for value in inputs), graph=network)
         self.ready.update(zip(outputs, engine.outputs, strict=True))
-
-    def _size_carriers(self, nodes: list[Node], inputs: list[Value]) -> list[Value]:
-        """A network learns a size from an input that has it as an axis, or a multiple of it."""
-        used = {name for node in nodes for value in (*node.inputs, *node.outputs) for name in value.type.symbols}
-        if any(node.op == "size" for node in nodes):
-            used |= self.graph.ranges.keys()
-        missing = [name for name in sorted(used) if not any(_carries(value, name) for value in inputs)]
-        return [next(value for value in self.ready if _carries(value, name)) for name in missing]
-
-
-def _carries(value: Value, name: str) -> bool:
-    return any(line and line[0] == name for line in map(as_line, value.shape))
 
 
 def _root(value: Value) -> Value:
