@@ -67,8 +67,8 @@ def case(request, tmp_path_factory, monkeypatch):
 
 @EVERY_KIND
 def test_interrupts_threads_and_an_abandoned_stream_leave_the_model_usable(case):
-    with contextlib.closing(case.load()) as clean:
-        alone = [case.ask(clean, n) for n in (0, 1)]
+    reference = edgellm.load(case.path, "cpu")
+    alone = [case.ask(reference, n) for n in (0, 1)]
     assert alone[0] != alone[1]
     model = case.load()
     for calls in (
