@@ -92,11 +92,15 @@ class Driver:
     def _same(self, handle, _):
         return handle
 
-    cuDeviceGet = cuDevicePrimaryCtxRetain = cuDevicePrimaryCtxRelease = cuFuncSetAttribute = _nothing
+    cuDeviceGet = cuDevicePrimaryCtxRetain = cuDevicePrimaryCtxRelease = cuCtxGetDevice = _nothing
+    cuFuncSetAttribute = cuFuncGetAttribute = _nothing
     cuStreamCreate = cuEventCreate = _create
     cuStreamDestroy = cuEventDestroy = cuModuleUnload = cuGraphDestroy = cuGraphExecDestroy = _destroy
     cuStreamSynchronize = cuEventSynchronize = _idle
     cuModuleGetFunction = cuMemHostGetDevicePointer = _same
+
+    def cuDeviceGetAttribute(self, attribute, _):
+        return {"CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR": TARGET.shared_memory + 1024}[attribute.name]
 
     def cuCtxPushCurrent(self, _):
         self.thread.depth = vars(self.thread).get("depth", 0) + 1
