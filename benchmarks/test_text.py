@@ -7,7 +7,7 @@ import peers
 import pytest
 import torch
 
-from edgellm.bench.measure import Case, generator, profiles, summary
+from edgellm.bench.measure import Case, generator, measure, profiles, summary
 
 LONG = {"prefill_chunk": 2048}
 # The shape, `compile`'s options and the tokens of prompt.
@@ -22,37 +22,37 @@ CASES = {
 FLOAT_CASES = [name for name, (_, options, _) in CASES.items() if "quantize" not in options]
 
 
+def warm(model, case):
+    generator(model, replace(case, new_tokens=6))()  # captures the graphs
+
+
 def timed(benchmark, model, case, ceiling):
     generate, runs = generator(model, case), []
-    generator(model, replace(case, new_tokens=6))()  # captures the graphs
+    warm(model, case)
     benchmark.pedantic(lambda: runs.append(generate()), rounds=case.repeats)
     benchmark.extra_info |= summary(model, case, ceiling(), runs)
 
 
-def further(model, case, ceiling):
-    """A case that shares the model of the one that is benchmarked."""
-    generate = generator(model, case)
-    generate()
-    report = summary(model, case, ceiling(), [generate() for _ in range(case.repeats)])
-    return report | {"profile": list(map(asdict, profiles(model, case)))}
+def profiled(model, case):
+    return {"profile": list(map(asdict, profiles(model, case)))}
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_edgellm(benchmark, compiled, ceiling, name):
+    """Further cases share the model, and are kept with its record."""
     shape, options, context = CASES[name]
-    model, case, info = compiled(shape, **options), Case(context), benchmark.extra_info
-    if "speculate" in options:  # the plain step is the same bundle's, with its drafts set aside
-        session = model.start().session
-        speculator, session.speculator = session.speculator, None
+    model, case = compiled(shape, **options), Case(context)
+    further = {"speculate": Case(new_tokens=32), "max_batch": Case(batch=8), "prefill_chunk": Case(2048, 2)}
+    further = {option: each for option, each in further.items() if option in options}
+    for each in further.values():
+        warm(model, each)
+    session = model.start().session
+    speculator, session.speculator = session.speculator, None  # a plain step is the same bundle's, with no drafts
     timed(benchmark, model, case, ceiling)
-    info["profile"] = list(map(asdict, profiles(model, case)))
-    if "speculate" in options:
-        session.speculator = speculator
-        info["speculating"] = further(model, Case(new_tokens=32), ceiling)
-    if "max_batch" in options:
-        info["batch"] = further(model, Case(batch=options["max_batch"]), ceiling)
-    if "prefill_chunk" in options:
-        info["long_prompt"] = further(model, Case(options["prefill_chunk"], 2), ceiling)
+    benchmark.extra_info |= profiled(model, case)
+    for option, each in further.items():
+        session.speculator = speculator if option == "speculate" else None
+        benchmark.extra_info[option] = measure(model, each, ceiling()) | profiled(model, each)
 
 
 @pytest.mark.parametrize("name", CASES)

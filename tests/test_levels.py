@@ -39,7 +39,7 @@ RTX_ONLY = {
     *("DynamicShapesKernelSpecializationStrategy", "dynamic_shapes_kernel_specialization_strategy", "EAGER", "LAZY"),
     *("set_execution_context_allocation_strategy", "create_runtime_cache", "set_runtime_cache"),
 }
-LATER = {"add_cumulative", "cumulative", "CumulativeOperation"}
+LATER = {"add_cumulative", "cumulative", "CumulativeOperation", "FP4"}  # no Orin has FP4
 
 
 def words_in(binary):

@@ -1,6 +1,7 @@
 """`link="plugin"`, as far as it can be shown without standard TensorRT's libraries."""
 
 import ctypes
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -68,7 +69,8 @@ def test_the_creator_restores_the_whole_call(name):
     node, plugin = plugin_of(case, outputs, TARGET)
     again = restored(plugin)
     assert again.call == plugin.call
-    assert again.call.launch.kernel.source == node.attrs["launch"].kernel.source
+    kernel = node.attrs["launch"].kernel
+    assert again.call.launch.kernel == replace(kernel, defines=(*kernel.defines, ("ENCLOSED", 1)))
     assert output_shapes(again, [v.type.concrete(sizes) for v in node.inputs]) == [
         v.type.concrete(sizes) for v in outputs
     ]

@@ -101,6 +101,17 @@ def test_the_command_writes_what_was_said(tmp_path, capsys):
 
 
 @pytest.mark.gpu
+@pytest.mark.xdist_group("whisper-tiny")
+def test_every_replay_of_the_encoder_is_right():
+    """Its attention runs long and unevenly, so an engine that started early would read unfinished rows."""
+    heard, text = features(TINY, "short"), [50258, 50259, 50359, 50363, 2205, 2446]
+    with torch.no_grad():
+        exact = original(TINY)[0](heard, decoder_input_ids=torch.tensor([text])).logits
+    for _ in range(20):
+        assert tiny.error(compiled(TINY, "cuda").loop().score([heard[0].numpy()], [text], len(text)), exact) <= 1e-4
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bits_stay_within_twice_pytorchs_own_error(dtype):
     model, heard = edgellm.compile(TINY, dtype=dtype), features(TINY, "short")

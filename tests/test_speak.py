@@ -181,7 +181,10 @@ def test_a_frame_is_our_kernels_with_one_engine_a_step(narrow):
     plan = Plan(narrow.module, TARGETS["sm87"], "auto", 64)
     for name in ("talker", "predictor_first", "predictor", "code0_head", "code15_head"):
         steps = Counter(node.op for node in plan.programs[name].nodes if node.op != "reshape")
-        assert steps == ({"kernel": 1} if name.endswith("head") else {"engine": 1, "kernel": 2 * 5})
+        each = (
+            6 if name == "predictor_first" else 5
+        )  # of its two tokens, one must reach the cache before the other attends
+        assert steps == ({"kernel": 1} if name.endswith("head") else {"engine": 1, "kernel": 2 * each})
 
 
 def test_pieces_of_a_stream_join_to_the_same_waveform_even_when_streams_take_turns(models):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
@@ -30,6 +30,7 @@ class KernelCall:
     @classmethod
     def of(cls, node: Node, target: Target) -> KernelCall:
         launch, operands = node.attrs["launch"], [value and value.type for value in node.operands]
+        launch = replace(launch, kernel=replace(launch.kernel, defines=(*launch.kernel.defines, ("ENCLOSED", 1))))
         return cls(launch, operands, [v.type for v in node.outputs], target.name, _cubin(launch.kernel, target))
 
     @property

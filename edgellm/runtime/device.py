@@ -16,7 +16,7 @@ from edgellm.artifacts import Artifacts
 from edgellm.driver import Gpu, call
 from edgellm.errors import OutOfMemoryError
 from edgellm.ir import Graph
-from edgellm.kernels.launch import Kernel
+from edgellm.kernels.launch import FENCE, Kernel
 from edgellm.kernels.loader import Argument, launch_function, load_function
 from edgellm.kernels.nvrtc import compile_kernel, cubin_key
 from edgellm.lowering.library import find_tensorrt
@@ -35,6 +35,7 @@ class Device:
         self._functions: dict[Kernel, Any] = {}
         self._graphs: dict[Hashable, Any] = {}
         self._follows_kernel = self._closed = False
+        self._unfenced = False  # a kernel of ours may have let what follows it start early
         self.stream: Any = None
         with self.closing_on_error():
             self.stream = self._own(
@@ -124,13 +125,17 @@ class Device:
     def load_engine(self, network: Graph) -> Engine:
         engine = Engine(network, find_tensorrt(gpu_present=True), self.target, self.artifacts)
         self._owned.callback(engine.close)
+        if self.target.dependent_launch:
+            self.load_kernel(FENCE)
         return engine
 
     def enqueue(self, engine: Engine, sizes: dict[str, int], addresses: Sequence[int], workspace: int) -> None:
-        self._follows_kernel = False
+        self._fence()
         engine.enqueue(sizes, addresses, workspace, int(self.stream))
 
     def load_kernel(self, kernel: Kernel) -> None:
+        if kernel in self._functions:
+            return
         key, build = cubin_key(kernel, self.target), partial(compile_kernel, kernel, self.target)
         again = partial(self.artifacts.rebuild, key, "cubin", build)
         module, self._functions[kernel] = load_function(kernel, self.artifacts.get(key, "cubin", build), again)
@@ -139,7 +144,7 @@ class Device:
     def launch(self, kernel: Kernel, grid: Sequence[int], arguments: Sequence[Argument]) -> None:
         early = self._follows_kernel and self.target.dependent_launch
         launch_function(self._functions[kernel], kernel, grid, arguments, self.stream, early)
-        self._follows_kernel = True
+        self._follows_kernel, self._unfenced = True, self.target.dependent_launch
 
     def replay(self, key: Hashable, work: Callable[[], object]) -> None:
         """Queue `work` as one CUDA graph. The first call runs it directly, as TensorRT needs before a capture."""
@@ -147,7 +152,7 @@ class Device:
             self._queue("cuGraphLaunch", self._graphs[key])
             return
         work()
-        self._follows_kernel = False
+        unfenced, self._follows_kernel, self._unfenced = self._unfenced, False, False  # a graph starts after all else
         try:
             call("cuStreamBeginCapture", self.stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             work()
@@ -159,8 +164,13 @@ class Device:
                 cuda.cuGraphDestroy(unfinished)
             raise
         finally:
-            self._follows_kernel = False
+            self._follows_kernel, self._unfenced = False, unfenced
         self._graphs[key] = self._own("cuGraphExecDestroy", call("cuGraphInstantiate", graph, 0))
+
+    def _fence(self) -> None:
+        if self._unfenced:
+            launch_function(self._functions[FENCE], FENCE, (1,), [], self.stream, False)
+        self._follows_kernel = self._unfenced = False
 
     def _queue(self, name: str, *arguments: Any) -> None:
         self._follows_kernel = False
