@@ -32,4 +32,5 @@ def test_attention(benchmark, device, ceiling, size):
     executor, out = Executor(device, {"main": graph}, {"main": lay_out(graph)}), device.allocate(x.type.nbytes())
     seconds = benchmark.pedantic(seconds_of, (device, lambda: executor.run("main", {}, inputs, out))) / LAYERS
     rate = 2 * TOKENS * KV_HEADS[size] * size * BF16.itemsize / seconds
-    benchmark.extra_info |= {"step_seconds": seconds, "share_of_ceiling": rate / ceiling()}
+    most = ceiling()
+    benchmark.extra_info |= {"step_seconds": seconds, "ceiling_bytes_per_second": most, "share_of_ceiling": rate / most}

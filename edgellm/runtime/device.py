@@ -22,6 +22,7 @@ from edgellm.kernels.nvrtc import compile_kernel, cubin_key
 from edgellm.lowering.library import find_tensorrt
 from edgellm.memory import amount
 from edgellm.runtime.engine import Engine
+from edgellm.runtime.overlap import keep_overlap
 
 
 class Device:
@@ -34,8 +35,7 @@ class Device:
         self._context = call("cuDevicePrimaryCtxRetain", self._handle)
         self._functions: dict[Kernel, Any] = {}
         self._graphs: dict[Hashable, Any] = {}
-        self._follows_kernel = self._closed = False
-        self._unfenced = False  # a kernel of ours may have let what follows it start early
+        self._follows_kernel = self._capturing = self._closed = False
         self.stream: Any = None
         with self.closing_on_error():
             self.stream = self._own(
@@ -130,7 +130,9 @@ class Device:
         return engine
 
     def enqueue(self, engine: Engine, sizes: dict[str, int], addresses: Sequence[int], workspace: int) -> None:
-        self._fence()
+        self._follows_kernel = False
+        if self.target.dependent_launch and not self._capturing:  # in a graph, `keep_overlap` sees to it
+            launch_function(self._functions[FENCE], FENCE, (1,), [], self.stream, False)
         engine.enqueue(sizes, addresses, workspace, int(self.stream))
 
     def load_kernel(self, kernel: Kernel) -> None:
@@ -144,7 +146,7 @@ class Device:
     def launch(self, kernel: Kernel, grid: Sequence[int], arguments: Sequence[Argument]) -> None:
         early = self._follows_kernel and self.target.dependent_launch
         launch_function(self._functions[kernel], kernel, grid, arguments, self.stream, early)
-        self._follows_kernel, self._unfenced = True, self.target.dependent_launch
+        self._follows_kernel = True
 
     def replay(self, key: Hashable, work: Callable[[], object]) -> None:
         """Queue `work` as one CUDA graph. The first call runs it directly, as TensorRT needs before a capture."""
@@ -152,7 +154,10 @@ class Device:
             self._queue("cuGraphLaunch", self._graphs[key])
             return
         work()
-        unfenced, self._follows_kernel, self._unfenced = self._unfenced, False, False  # a graph starts after all else
+        self._graphs[key] = self._capture(work)
+
+    def _capture(self, work: Callable[[], object]) -> Any:
+        self._follows_kernel, self._capturing = False, True
         try:
             call("cuStreamBeginCapture", self.stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             work()
@@ -164,13 +169,10 @@ class Device:
                 cuda.cuGraphDestroy(unfinished)
             raise
         finally:
-            self._follows_kernel, self._unfenced = False, unfenced
-        self._graphs[key] = self._own("cuGraphExecDestroy", call("cuGraphInstantiate", graph, 0))
-
-    def _fence(self) -> None:
-        if self._unfenced:
-            launch_function(self._functions[FENCE], FENCE, (1,), [], self.stream, False)
-        self._follows_kernel = self._unfenced = False
+            self._follows_kernel = self._capturing = False
+        if self.target.dependent_launch:
+            keep_overlap(int(graph), {int(function) for function in self._functions.values()})
+        return self._own("cuGraphExecDestroy", call("cuGraphInstantiate", graph, 0))
 
     def _queue(self, name: str, *arguments: Any) -> None:
         self._follows_kernel = False

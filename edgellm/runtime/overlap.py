@@ -1,0 +1,46 @@
+"""Leaves dependent launch, in a captured graph, to our own kernels."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Collection
+from functools import cache
+
+import numpy as np
+
+from edgellm.errors import DeviceError
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    """cuda-bindings frees an edge's data before it returns it, so these calls go to the library itself."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name: str, *arguments: object) -> None:
+    given = [each.ctypes if isinstance(each, np.ndarray) else each for each in arguments]
+    if status := getattr(_driver(), name)(*given):
+        raise DeviceError(f"{name} failed with error {status}.")
+
+
+def keep_overlap(graph: int, functions: Collection[int]) -> None:
+    """Every kernel but `functions` will start only when the one before it has finished.
+
+    TensorRT's kernels ask to start early too, and in a graph some then read what is not yet written.
+    """
+    handle, count = ctypes.c_void_p(graph), np.zeros(1, np.uint64)
+    _call("cuGraphGetEdges_v2", handle, None, None, None, count)
+    if not count[0]:
+        return
+    before, after, data = np.zeros((3, count[0]), np.uint64)  # the data of a plain edge is all zero
+    _call("cuGraphGetEdges_v2", handle, before, after, data, count)
+    if early := [n for n in np.flatnonzero(data) if _function(int(after[n])) not in functions]:
+        size = ctypes.c_size_t(len(early))
+        _call("cuGraphRemoveDependencies_v2", handle, before[early], after[early], data[early], size)
+        _call("cuGraphAddDependencies_v2", handle, before[early], after[early], None, size)
+
+
+def _function(node: int) -> int:
+    parameters = np.zeros(16, np.uint64)  # a CUDA_KERNEL_NODE_PARAMS, which starts with the function
+    _call("cuGraphKernelNodeGetParams_v2", ctypes.c_void_p(node), parameters)
+    return int(parameters[0])
