@@ -12,7 +12,7 @@ from edgellm.bundle import Manifest
 from edgellm.errors import EdgeLLMError
 from edgellm.ir import Graph, Module, Node, Value
 from edgellm.ir.serialize import from_json, to_json
-from edgellm.kernels.launch import FENCE, Kernel, Launch
+from edgellm.kernels.launch import Kernel, Launch
 from edgellm.kernels.sampling import random_kernel, sampling_kernels, scratch_bytes
 from edgellm.memory import Layout, buffer_sizes, lay_out
 from edgellm.passes import run_passes, target_passes, whole_network_passes
@@ -73,7 +73,7 @@ class Plan:
         sizes = product(self.vocabularies.values(), (0, self.drafts))
         sampling = (kernel for size, drafts in sizes for kernel in sampling_kernels(size, self.context, drafts))
         own = (launch.kernel for launch, _ in self.launches)
-        return list(dict.fromkeys([*own, *sampling, *fills, *[FENCE] * self.target.dependent_launch]))
+        return list(dict.fromkeys([*own, *sampling, *fills]))
 
     @cached_property
     def layouts(self) -> dict[str, Layout]:

@@ -15,29 +15,26 @@ EARLY = 0x010001  # an edge's data: from the programmatic port, and of the progr
 
 
 @pytest.mark.xdist_group("tiny-text")
-def test_outside_a_graph_a_fence_stands_before_each_engine(monkeypatch, tmp_path):
+def test_an_engines_last_run_is_always_in_a_graph(monkeypatch, tmp_path):
+    """And no kernel of ours starts early behind one."""
     path, order = bundle_of("text"), []
     monkeypatch.setenv("EDGELLM_CACHE", str(tmp_path))
     (fake := driver.Driver()).install(monkeypatch)
 
     def note(owner, name, entry):
         call = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given: (order.append(entry(*given)), call(*given))[1])
 
-        def noting(*given):
-            if fake.device.captured is None:
-                order.append(entry(*given))
-            return call(*given)
-
-        monkeypatch.setattr(owner, name, noting)
-
-    note(device, "launch_function", lambda _, kernel, *rest: (kernel.name, rest[-1]))
-    note(driver.Context, "execute_async_v3", lambda *_: ("engine", False))
+    note(device, "launch_function", lambda *given: ("early" if given[-1] else "kernel", None))
+    note(driver.Context, "execute_async_v3", lambda it, _: ("bare" if fake.device.captured is None else "engine", it))
     model = edgellm.load(path)
     KINDS["text"].ask(model, 0)
+    model.logits([1, 2, 3])
     model.close()
-    assert {before for before, (after, _) in pairwise(order) if after == "engine"} == {("fence", False)}
-    assert "engine" not in {before for (before, _), (_, early) in pairwise(order) if early}
-    assert ("product", True) in order
+    bare = [context for kind, context in order if kind == "bare"]
+    assert len(set(bare)) == len(bare) > 0
+    assert [after for (kind, _), after in pairwise(order) if kind == "bare"] == [("engine", it) for it in bare]
+    assert {before for (before, _), (after, _) in pairwise(order) if after == "early"} == {"kernel", "early"}
 
 
 class Edges:

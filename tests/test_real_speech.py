@@ -103,7 +103,7 @@ def test_the_command_writes_what_was_said(tmp_path, capsys):
 @pytest.mark.gpu
 @pytest.mark.xdist_group("whisper-tiny")
 def test_every_replay_of_the_encoder_is_right():
-    """Its attention runs long and unevenly, so an engine that started early would read unfinished rows."""
+    """In this network TensorRT-RTX's kernels race each other, if they are left to start early."""
     heard, text = features(TINY, "short"), [50258, 50259, 50359, 50363, 2205, 2446]
     with torch.no_grad():
         exact = original(TINY)[0](heard, decoder_input_ids=torch.tensor([text])).logits

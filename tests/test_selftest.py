@@ -47,7 +47,7 @@ def assert_all_passed(printed):
 
 def test_it_passes_and_launches_every_kernel_file(board, cli):
     assert_all_passed(cli("doctor", "--self-test", "--json"))
-    assert board.launched == {path.stem for path in SOURCES.glob("*.cu")} - {"fence"}  # the real device's own
+    assert board.launched == {path.stem for path in SOURCES.glob("*.cu")}
 
 
 @pytest.mark.gpu

@@ -42,9 +42,6 @@ class Kernel:
         return "\n".join([*lines, f"#define ENTRY {self.entry}", f'#include "{self.name}.cu"\n'])
 
 
-FENCE = Kernel.of("fence", 32)
-
-
 class Blocks(NamedTuple):
     """One axis of a grid: enough blocks for `work`, at `each` a block."""
 

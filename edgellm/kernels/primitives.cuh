@@ -77,8 +77,8 @@ __device__ inline uint4 load_weights(const void* from) {
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Dependent launch. A kernel lets its successor start at once, and may itself fetch weights early. It must not use
-// anything else, nor write, until `await_inputs` returns. One that is ENCLOSED in an engine has TensorRT's for its
-// successor, and no fence.cu between them.
+// anything else, nor write, until `await_inputs` returns. One that is ENCLOSED in an engine releases nothing, since
+// its successor is TensorRT's.
 __device__ inline void release_successor() {
 #if __CUDA_ARCH__ >= 900 && !ENCLOSED
   asm volatile("griddepcontrol.launch_dependents;");

@@ -16,7 +16,8 @@ from edgellm.artifacts import Artifacts
 from edgellm.driver import Gpu, call
 from edgellm.errors import OutOfMemoryError
 from edgellm.ir import Graph
-from edgellm.kernels.launch import FENCE, Kernel
+from edgellm.ir.ops import in_place
+from edgellm.kernels.launch import Kernel
 from edgellm.kernels.loader import Argument, launch_function, load_function
 from edgellm.kernels.nvrtc import compile_kernel, cubin_key
 from edgellm.lowering.library import find_tensorrt
@@ -125,19 +126,23 @@ class Device:
     def load_engine(self, network: Graph) -> Engine:
         engine = Engine(network, find_tensorrt(gpu_present=True), self.target, self.artifacts)
         self._owned.callback(engine.close)
-        if self.target.dependent_launch:
-            self.load_kernel(FENCE)
         return engine
 
     def enqueue(self, engine: Engine, sizes: dict[str, int], addresses: Sequence[int], workspace: int) -> None:
-        self._follows_kernel = False
-        if self.target.dependent_launch and not self._capturing:  # in a graph, `keep_overlap` sees to it
-            launch_function(self._functions[FENCE], FENCE, (1,), [], self.stream, False)
-        engine.enqueue(sizes, addresses, workspace, int(self.stream))
+        """Where kernels can overlap, an engine's result always comes from a graph; see `keep_overlap`."""
+        self._follows_kernel, run = False, partial(engine.enqueue, sizes, addresses, workspace, int(self.stream))
+        if self._capturing or not self.target.dependent_launch:
+            run()
+            return
+        if not engine.has_run(sizes):  # as it must have before a capture
+            call("cuStreamSynchronize", self.stream)
+            run()
+            if in_place(engine.network):  # it has moved its state on, and cannot run twice
+                return
+        with ExitStack() as owner:  # the driver keeps a graph until it has run
+            self._queue("cuGraphLaunch", self._capture(run, owner))
 
     def load_kernel(self, kernel: Kernel) -> None:
-        if kernel in self._functions:
-            return
         key, build = cubin_key(kernel, self.target), partial(compile_kernel, kernel, self.target)
         again = partial(self.artifacts.rebuild, key, "cubin", build)
         module, self._functions[kernel] = load_function(kernel, self.artifacts.get(key, "cubin", build), again)
@@ -154,14 +159,14 @@ class Device:
             self._queue("cuGraphLaunch", self._graphs[key])
             return
         work()
-        self._graphs[key] = self._capture(work)
+        self._graphs[key] = self._capture(work, self._owned)
 
-    def _capture(self, work: Callable[[], object]) -> Any:
+    def _capture(self, work: Callable[[], object], owner: ExitStack) -> Any:
         self._follows_kernel, self._capturing = False, True
         try:
             call("cuStreamBeginCapture", self.stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             work()
-            graph = self._own("cuGraphDestroy", call("cuStreamEndCapture", self.stream))
+            graph = self._own("cuGraphDestroy", call("cuStreamEndCapture", self.stream), owner)
         except BaseException:
             # A stream left capturing would run nothing more. If it is not, this fails and does no harm.
             status, unfinished = cuda.cuStreamEndCapture(self.stream)
@@ -172,12 +177,12 @@ class Device:
             self._follows_kernel = self._capturing = False
         if self.target.dependent_launch:
             keep_overlap(int(graph), {int(function) for function in self._functions.values()})
-        return self._own("cuGraphExecDestroy", call("cuGraphInstantiate", graph, 0))
+        return self._own("cuGraphExecDestroy", call("cuGraphInstantiate", graph, 0), owner)
 
     def _queue(self, name: str, *arguments: Any) -> None:
         self._follows_kernel = False
         call(name, *arguments, self.stream)
 
-    def _own(self, destructor: str, handle: Any) -> Any:
-        self._owned.callback(getattr(cuda, destructor), handle)
+    def _own(self, destructor: str, handle: Any, owner: ExitStack | None = None) -> Any:
+        (owner or self._owned).callback(getattr(cuda, destructor), handle)
         return handle

@@ -30,6 +30,7 @@ class Engine:
         self._varying = [(input_name(n), value) for n, value in enumerate(network.inputs) if value.type.symbols]
         # A captured graph may read a context's memory, so each shape keeps a context of its own. Else each stream does.
         self._contexts: dict[tuple[int, ...], Any] = {}
+        self._finished: set[tuple[int, ...]] = set()
         if any(node.op == "kernel" for node in network.nodes):
             register(tensorrt.api)
         self._config = self._jit_cache = None
@@ -45,9 +46,12 @@ class Engine:
             self._require(self._engine is not None, "load")
         self.workspace_size: int = self._engine.device_memory_size_v2
 
+    def has_run(self, sizes: dict[str, int]) -> bool:
+        return self._key(sizes) in self._finished
+
     def enqueue(self, sizes: dict[str, int], addresses: Sequence[int], workspace: int, stream: int) -> None:
         """`addresses` are those of the inputs and then the outputs."""
-        key = tuple(sizes[name] for name in self.network.ranges) if self.captured else (stream,)
+        key = self._key(sizes) if self.captured else (stream,)
         with self.tensorrt.lock:
             new = key not in self._contexts
             context = self._make_context() if new else self._contexts[key]
@@ -59,6 +63,7 @@ class Engine:
             for tensor, address in zip(self._names, addresses, strict=True):
                 self._require(tensor is None or context.set_tensor_address(tensor, address), "bind")
             self._require(context.execute_async_v3(stream), "run")
+            self._finished.add(key)
         if new and self._jit_cache is not None:
             self.artifacts.remember(self.key, "jit", bytes(self._jit_cache.serialize()))
 
@@ -66,6 +71,9 @@ class Engine:
         self._contexts.clear()
         self._config = self._jit_cache = None
         self._engine = self._runtime = None
+
+    def _key(self, sizes: dict[str, int]) -> tuple[int, ...]:
+        return tuple(sizes[name] for name in self.network.ranges)
 
     def _make_context(self) -> Any:
         managed = self.tensorrt.api.ExecutionContextAllocationStrategy.USER_MANAGED

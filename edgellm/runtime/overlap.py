@@ -26,7 +26,7 @@ def _call(name: str, *arguments: object) -> None:
 def keep_overlap(graph: int, functions: Collection[int]) -> None:
     """Every kernel but `functions` will start only when the one before it has finished.
 
-    TensorRT's kernels ask to start early too, and in a graph some then read what is not yet written.
+    TensorRT's kernels ask to start early too, and TensorRT-RTX 1.6's then race each other in some float32 networks.
     """
     handle, count = ctypes.c_void_p(graph), np.zeros(1, np.uint64)
     _call("cuGraphGetEdges_v2", handle, None, None, None, count)
