@@ -45,6 +45,7 @@ def judge(model_type, on="reference"):
             torch.manual_seed(0)
             original = tiny.roughen(transformers.AutoModelForCausalLM.from_config(config := tiny_config(model_type)))
             original.save_pretrained(folder)
+            config.is_encoder_decoder = original.config.is_encoder_decoder  # it may have kept only its decoder
             config.save_pretrained(folder)  # the model may have kept only its text part
             how = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": "float32"}
             original = transformers.AutoModelForCausalLM.from_pretrained(folder, **how)
