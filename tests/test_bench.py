@@ -6,6 +6,7 @@ import pytest
 import tiny
 from conftest import session_on
 from emulator.device import EmulatedDevice
+from emulator.driver import GPU
 
 import edgellm
 from edgellm.bench.measure import Case, measure, profiles
@@ -79,10 +80,23 @@ def test_the_ceilings_kernel_reads_every_byte_of_its_buffer(monkeypatch):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [([], "holds 96 tokens"), (["--batch", 3], "batch must be .* 1 to 2"), (["--new-tokens", 1], "new_tokens must")],
+    [
+        ([], "holds 96 tokens"),
+        (["--batch", 3], "batch must be .* 1 to 2"),
+        (["--new-tokens", 1], "new_tokens must"),
+        (["--quantize", "int4"], "compiled already"),
+    ],
 )
 def test_a_case_that_the_bundle_cannot_run_is_refused(cli, bundle, flags, message):
     assert re.search(message, cli("bench", bundle, *flags, status=2).err)
+
+
+def test_a_checkpoint_is_compiled_first_for_the_batch_that_is_asked(cli_json, checkpoint, no_builds, monkeypatch):
+    monkeypatch.setattr("edgellm.destination.find_gpu", lambda: GPU)
+    monkeypatch.setattr("edgellm.destination.require_gpu", lambda _: GPU)
+    monkeypatch.setattr("edgellm.bench.measure.bench", lambda bundle, _: vars(bundle.manifest))
+    made = cli_json("bench", checkpoint, "--batch", 3, "--quantize", "int4", "--max-context", 64)
+    assert (made["max_batch"], made["quantize"], made["context"]) == (3, "int4", 64)
 
 
 @pytest.mark.gpu

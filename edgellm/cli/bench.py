@@ -1,17 +1,21 @@
 """`edgellm bench`."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 from edgellm.cli import flags
 from edgellm.cli.output import emit, progress, size
+from edgellm.errors import EdgeLLMError
+from edgellm.options import Options
 
 
 def bench(
-    folder: flags.BundleFolder,
+    model: Annotated[str, Argument(metavar="DIR|MODEL", help="A bundle, or a model to compile first.")],
     context: Annotated[int, Option(help="Tokens in each prompt.")] = 512,
     new_tokens: Annotated[int, Option(help="Tokens to generate.")] = 128,
     batch: Annotated[int, Option(help="Sequences that decode together.")] = 1,
@@ -19,15 +23,31 @@ def bench(
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
     profile: Annotated[bool, Option("--profile", help="Show the time by kernel and engine.")] = False,
     as_json: flags.Json = False,
+    dtype: flags.DType = None,
+    max_context: flags.MaxContext = None,
+    kernels: flags.Kernels = "auto",
+    quantize: flags.Quantize = None,
+    quantize_head: flags.QuantizeHead = False,
+    speculate: flags.Speculate = 0,
+    random_weights: flags.RandomWeights = False,
 ) -> None:
-    """Time a bundle on this GPU, against the rate at which its memory can be read."""
+    """Time a model on this GPU, against the rate at which its memory can be read."""
     from edgellm.bench import measure
-    from edgellm.bundle import Bundle
+    from edgellm.bundle import MANIFEST, Bundle
+    from edgellm.destination import find_destination
+    from edgellm.model import compile_model
 
+    options = Options(dtype, max_context, kernels=kernels, random_weights=random_weights)
+    options = replace(options, quantize=quantize, quantize_head=quantize_head, speculate=speculate)
+    case, folder = measure.Case(context, new_tokens, batch, repeats, temperature, profile), Path(model).expanduser()
     with progress() as tell:
+        if not (folder / MANIFEST).exists():
+            compiled = compile_model(model, find_destination("auto"), replace(options, max_batch=batch), tell)
+            folder = compiled.bundle.path  # which lasts as long as `compiled`
+        elif options != Options():
+            raise EdgeLLMError(f"{model} is compiled already. To change how, run `edgellm export` again.")
         tell("Measuring")
-        case = measure.Case(context, new_tokens, batch, repeats, temperature, profile)
-        report = measure.bench(Bundle(folder.expanduser().resolve()), case)
+        report = measure.bench(Bundle(folder.resolve()), case)
     emit(report, as_json, lines(report))
 
 
