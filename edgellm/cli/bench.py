@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from edgellm.cli import flags
 from edgellm.cli.output import emit, progress, size
-from edgellm.errors import EdgeLLMError
+from edgellm.cli.run import is_compiled
 from edgellm.options import Options
 
 
@@ -33,7 +33,7 @@ def bench(
 ) -> None:
     """Time a model on this GPU, against the rate at which its memory can be read."""
     from edgellm.bench import measure
-    from edgellm.bundle import MANIFEST, Bundle
+    from edgellm.bundle import Bundle
     from edgellm.destination import find_destination
     from edgellm.model import compile_model
 
@@ -41,11 +41,9 @@ def bench(
     options = replace(options, quantize=quantize, quantize_head=quantize_head, speculate=speculate)
     case, folder = measure.Case(context, new_tokens, batch, repeats, temperature, profile), Path(model).expanduser()
     with progress() as tell:
-        if not (folder / MANIFEST).exists():
+        if not is_compiled(model, "auto", options):
             compiled = compile_model(model, find_destination("auto"), replace(options, max_batch=batch), tell)
             folder = compiled.bundle.path  # which lasts as long as `compiled`
-        elif options != Options():
-            raise EdgeLLMError(f"{model} is compiled already. To change how, run `edgellm export` again.")
         tell("Measuring")
         report = measure.bench(Bundle(folder.resolve()), case)
     emit(report, as_json, lines(report))

@@ -84,16 +84,23 @@ def _turn(text: str, shown: list[Any]) -> dict[str, Any]:
     return {"role": "user", "content": [*shown, {"type": "text", "text": text}] if shown else text}
 
 
+def is_compiled(name: str, target: str, options: Options) -> bool:
+    """Whether `name` is a bundle, for which a compile's flags are refused."""
+    from edgellm.bundle import MANIFEST
+
+    found = (Path(name).expanduser() / MANIFEST).exists()
+    if found and (options != Options() or target != "auto"):
+        raise EdgeLLMError(f"{name} is compiled already. To change how, run `edgellm export` again.")
+    return found
+
+
 def open_model(name: str, target: str, options: Options, device: str, vision: bool = False) -> Model:
     with progress() as tell:
-        from edgellm.bundle import MANIFEST
         from edgellm.destination import find_destination
         from edgellm.model import check_device, compile_model, load_language_model
 
         check_device(device)
-        if (Path(name).expanduser() / MANIFEST).exists():
-            if options != Options() or target != "auto":
-                raise EdgeLLMError(f"{name} is compiled already. To change how, run `edgellm export` again.")
+        if is_compiled(name, target, options):
             tell("Loading")
             return load_language_model(Path(name), device)
         options = replace(options, vision=True) if vision else options

@@ -61,7 +61,9 @@ def _preparation(attention: Node, scope: Scope) -> tuple[Preparation, list[Value
     writes = first_reader is attention and keys.op == values.op == "kv_update" and keys is not values
     sources = [q, _stored(keys.node[1])[0], _stored(values.node[1])[0]] if writes else [q]
     rope = next((v.node for v in sources[:2] if v.op == "rope"), None)
-    described = [_describe(source, rope) for source in sources] if writes or rope else []
+    if not writes and rope is None:
+        return Preparation(), []
+    described = [_describe(source, rope) for source in sources]
     described += [(Heads(), None, None)] * (3 - len(sources))
     operands = [value for _, base, gain in described for value in (base, gain)]
     operands += rope.operands[1:] if rope else [None, None]
