@@ -7,9 +7,11 @@ import signal
 import time
 from pathlib import Path
 
+import mtp
 import pytest
 import test_encoder_decoder as pairs
 import tiny
+import tiny_speech
 import tiny_vision
 import torch
 from test_checkpoints import as_pickles, compiled, edit_config, edit_weights, folder  # noqa: F401 (a fixture)
@@ -130,6 +132,45 @@ def test_a_missing_tensor_in_other_kinds_of_model(tmp_path, make, key):
     edit_weights(tmp_path, lambda tensors: tensors.pop(key))
     with pytest.raises(EdgeLLMError, match=f"lacks the tensor .*{key.partition('.')[2]}"):
         compiled(tmp_path)
+
+
+def with_mtp_head(path):
+    model = tiny.model("qwen3.5")
+    model.save_pretrained(path)
+    mtp.add_to(path, mtp.make_head(model))
+
+
+def with_tower(path):
+    tiny_vision.model("qwen2.5-vl").save_pretrained(path)
+
+
+def speaking(path):
+    tiny_speech.save("design", path)
+
+
+@pytest.mark.parametrize(
+    ("save", "under", "key", "settings"),
+    [
+        (with_tower, "", "visual.blocks.1.attn.proj.weight", {}),
+        (with_mtp_head, "", "mtp.layers.0.mlp.up_proj.weight", {"speculate": 1}),
+        (speaking, "", "talker.code_predictor.lm_head.1.weight", {}),
+        (speaking, "speech_tokenizer", "decoder.pre_transformer.layers.0.mlp_layer_scale.scale", {}),
+    ],
+    ids=["tower", "mtp", "talker", "codec"],
+)
+def test_a_bad_tensor_outside_the_decoder(tmp_path, save, under, key, settings):
+    save(tmp_path)
+    edit_weights(tmp_path / under, lambda tensors: tensors[key].unsqueeze_(0))
+    with pytest.raises(EdgeLLMError, match=rf"{key} in .* has shape \[1, "):
+        compiled(tmp_path, **settings)
+    edit_weights(tmp_path / under, lambda tensors: tensors.pop(key))
+    with pytest.raises(EdgeLLMError, match=f"lacks the tensor .*{key}"):
+        compiled(tmp_path, **settings)
+
+
+def test_no_mtp_head(checkpoint):
+    with pytest.raises(EdgeLLMError, match=r"lacks mtp\.fc\.weight"):
+        compiled(checkpoint, speculate=1)
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ import edgellm
 from edgellm import EdgeLLMError
 from edgellm.cli import main
 from edgellm.frontend.qwen3_tts.source import open_source
+from edgellm.frontend.tensor_files import open_tensors
 from edgellm.options import Options
 from edgellm.plan import Plan
 from edgellm.runtime.machine import GpuMachine
@@ -345,7 +346,13 @@ def test_a_hub_name_fetches_the_codec_too(folders, tmp_path):
             shutil.copy(folders["design"] / file, tmp_path / file)
         return tmp_path
 
-    with mock.patch("edgellm.frontend.files.snapshot_download", download):
+    def headers(name, snapshot, under):
+        return open_tensors([folders["design"] / under / "model.safetensors"])
+
+    with (
+        mock.patch("edgellm.frontend.files.snapshot_download", download),
+        mock.patch("edgellm.frontend.source.remote_tensors", headers),
+    ):
         source = open_source("makers/tiny", Options())
         source.open_weights(fetch=False)
         assert not list(tmp_path.rglob("*.safetensors"))

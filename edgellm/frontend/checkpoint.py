@@ -18,7 +18,7 @@ from edgellm.frontend.adapter import Adapter
 from edgellm.frontend.files import weight_files
 from edgellm.frontend.quantized.layers import FLOATS, Layer, find_layers
 from edgellm.frontend.quantized.scheme import Scheme, refuse
-from edgellm.frontend.tensor_files import open_tensors
+from edgellm.frontend.tensor_files import Stored, open_tensors
 
 CALIBRATION = r"\.(input|input_global|output|[qkv]|kv|prob)_(scale|zero_point)$|\.(qzeros|g_idx)$"
 Entries = Sequence[tuple[str, str]]  # stored keys, each with its converter's pattern
@@ -34,13 +34,17 @@ class Checkpoint:
         scheme: Scheme | None = None,
         others: Sequence[Path] = (),
         adapter: Adapter | None = None,
+        files: dict[str, Stored] | None = None,
     ) -> None:
+        """`others` are more folders of weights. `files` stand in for weights that are in no folder yet."""
         self.folder, self.model = folder, model
         mapping = get_model_conversion_mapping(model)
         self._renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
         self._converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
         self._wanted = model.state_dict()
-        self.files = open_tensors(path for each in (folder, *others) for path in weight_files(each))
+        if files is None:
+            files = open_tensors(path for each in (folder, *others) for path in weight_files(each))
+        self.files = files
         if adapter:
             if scheme and scheme.method:
                 raise UnsupportedError(

@@ -96,6 +96,12 @@ def weight_files(folder: Path, names: Sequence[str] = WEIGHTS) -> list[Path]:
     raise CheckpointError(f"{folder} has neither {' nor '.join(names)}. Download the weights, or ask for random ones.")
 
 
+def has_weights(folder: Path) -> bool:
+    """Whether a hub model's snapshot holds every file of its weights."""
+    paths = next(filter(None, (_files_of(folder, name) for name in WEIGHTS)), [])
+    return bool(paths) and all(path.exists() for path in paths)
+
+
 def _files_of(folder: Path, name: str) -> list[Path]:
     if (folder / name).exists() or (folder / name).is_symlink():
         return [folder / name]

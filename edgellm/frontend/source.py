@@ -19,9 +19,11 @@ from edgellm.frontend import skeleton
 from edgellm.frontend.adapter import Adapter, find_base
 from edgellm.frontend.checkpoint import Checkpoint
 from edgellm.frontend.config import read_config, sampling_defaults
-from edgellm.frontend.draft import attach_head, no_head
-from edgellm.frontend.files import fetch_weights, is_local, locate, tidied
+from edgellm.frontend.draft import MARK, attach_head, no_head
+from edgellm.frontend.files import fetch_weights, has_weights, is_local, locate, tidied
 from edgellm.frontend.quantized.scheme import Scheme, read_scheme
+from edgellm.frontend.remote import NotFetchedError, remote_tensors
+from edgellm.frontend.tensor_files import Stored
 from edgellm.frontend.tokenizer import has_tokenizer, read_tokenizer
 from edgellm.frontend.vision_settings import (
     image_settings,
@@ -31,9 +33,12 @@ from edgellm.frontend.vision_settings import (
 )
 from edgellm.options import DEFAULT_CONTEXT, DTYPES, Options
 
+_MATCH_THEM = "Use the config that came with these weights."
+
 
 class Source:
     adapter: Adapter | None = None
+    weights_under: tuple[str, ...] = ("",)  # the folders that hold weights, within the checkpoint's
 
     def __init__(self, model: object, options: Options) -> None:
         self.options = options
@@ -83,32 +88,64 @@ class Source:
         return self._views[folder].name
 
     def open_weights(self, *, fetch: bool) -> bool:
-        """Read the checkpoint's headers. Without `fetch`, weights that are still on the hub are left there.
+        """Read the checkpoint's headers, and refuse the faults that need no trace to be seen.
 
-        Returns whether they told something that the config could not, which needs a new trace.
+        Without `fetch`, weights that are still on the hub are left there. Returns whether they told something that the
+        config could not, which needs a new trace.
         """
         if self.loaded is not None or self.options.random_weights or self.checkpoint or self.folder is None:
             return False
-        if not fetch and not is_local(self.base):
+        folders = [self.folder / under for under in self.weights_under]
+        if not fetch and not is_local(self.base) and not all(map(has_weights, folders)):
+            self._check_on_hub(self.folder)
             return False
-        fetch_weights(self.base)
-        checkpoint = self.checkpoint = Checkpoint(self.folder, self.model, self.scheme, adapter=self.adapter)
+        for under in self.weights_under:
+            fetch_weights(self.base, under=under)
+        checkpoint = self.checkpoint = Checkpoint(self.folder, self.model, self.scheme, folders[1:], self.adapter)
         resized = self.adapter is not None and self._follow_vocabulary(checkpoint)
+        untied = self._untie(checkpoint)
+        self._check(checkpoint)
+        told = (resized, untied, checkpoint.layers, self.scheme.method, self.options.kv_cache, self.options.speculate)
+        return any(told)
+
+    def _check_on_hub(self, folder: Path) -> None:
+        """What the headers alone cannot tell is checked once the weights are here."""
+        files: dict[str, Stored] = {}
+        try:
+            for under in self.weights_under:
+                files |= remote_tensors(self.base, folder, under)
+            checkpoint = Checkpoint(folder, self.model, self.scheme, adapter=self.adapter, files=files)
+        except NotFetchedError:
+            return
+        if self.adapter:
+            self._follow_vocabulary(checkpoint)
+        self._check(checkpoint)
+
+    def _check(self, checkpoint: Checkpoint) -> None:
         self._refuse_rounding_twice(bool(checkpoint.layers))
-        # As in `from_pretrained`, tensors that are stored twice and differ are not tied, whatever the config says.
+        if self.options.speculate and MARK not in checkpoint.shapes:
+            raise no_head(f"{self.name} lacks {MARK}, so leave speculate out")
+        self._find(checkpoint, self._certain())
+
+    def _certain(self) -> list[str]:
+        """The tensors that are sure to be used. Of the others, only the trace tells."""
+        model = self.model
+        parts = [model.get_decoder(), model.get_output_embeddings()]
+        parts += [model.get_encoder()] if model.config.is_encoder_decoder else []
+        parts += [model.base_model.visual] if self.images else []
+        parts += [model.mtp] if self.options.speculate else []
+        certain = {id(tensor) for part in parts if part not in (None, model) for tensor in part.parameters()}
+        return [name for name, tensor in model.named_parameters() if id(tensor) in certain]
+
+    def _untie(self, checkpoint: Checkpoint) -> bool:
+        """As in `from_pretrained`, tensors that are stored twice and differ are not tied, whatever the config says."""
         pairs = [pair for pair in self.model.all_tied_weights_keys.items() if checkpoint.shapes.keys() >= set(pair)]
         untied = [name for name, other in pairs if not torch.equal(checkpoint.tensor(name), checkpoint.tensor(other))]
         if untied:
             self.model = self._skeleton(self.model.config)
         for name in untied:
             skeleton.assign(self.model, name, torch.nn.Parameter(skeleton.hollow(self.model.get_parameter(name))))
-        # Only the trace tells which other parts are used, but a fault in these need not wait for it.
-        parts = [self.model.get_decoder(), self.model.get_output_embeddings()]
-        parts += [self.model.get_encoder()] if self.model.config.is_encoder_decoder else []
-        certain = {id(tensor) for part in parts if part not in (None, self.model) for tensor in part.parameters()}
-        self._find([name for name, tensor in self.model.named_parameters() if id(tensor) in certain])
-        told = (resized, untied, checkpoint.layers, self.scheme.method, self.options.kv_cache, self.options.speculate)
-        return any(told)
+        return bool(untied)
 
     def _follow_vocabulary(self, checkpoint: Checkpoint) -> bool:
         """An adapter that was trained with added tokens holds whole embeddings, of another size than its base's."""
@@ -124,33 +161,33 @@ class Source:
         """Find each of `names` in the checkpoint, at the right shape. Returns the stored tensors left unused."""
         if self.checkpoint is None:
             return []
-        self._stored_as |= self._find(names)
+        self._stored_as |= self._find(self.checkpoint, names)
         if strays := self.checkpoint.strays():
             message = "%s holds %d tensors that its config has no place for, such as %s. They are left out."
             logging.getLogger("edgellm").warning(message, self.folder, len(strays), strays[0])
         return self.checkpoint.unused(self._stored_as.values())
 
-    def _find(self, names: Collection[str]) -> dict[str, str]:
+    def _find(self, checkpoint: Checkpoint, names: Collection[str]) -> dict[str, str]:
         """The name that each is stored under, which for a tied tensor may be another."""
-        assert self.checkpoint is not None
+        where = self.folder if is_local(self.base) else self.base
         tensors, saved, found = skeleton.tensors_of(self.model), self.model.state_dict(), {}
         aliases = defaultdict(list)
         for name, tensor in tensors.items():
             aliases[id(tensor)].append(name)
         for name in (name for name in names if name in saved):
-            stored = next((n for n in (name, *aliases[id(tensors[name])]) if n in self.checkpoint.shapes), None)
+            stored = next((n for n in (name, *aliases[id(tensors[name])]) if n in checkpoint.shapes), None)
             optional = name in (self.model._keys_to_ignore_on_load_missing or ())
             if stored is None and optional and not isinstance(tensors[name], torch.nn.Parameter):
                 continue  # a buffer, which the skeleton has made
             if stored is None:
-                raise CheckpointError(f"{self.folder} lacks the tensor {name}. Is the download complete?")
-            if (shape := self.checkpoint.shapes[stored]) != tuple(tensors[name].shape):
+                raise CheckpointError(f"{where} lacks the tensor {name}, which config.json implies. {_MATCH_THEM}")
+            if (shape := checkpoint.shapes[stored]) != tuple(tensors[name].shape):
                 raise CheckpointError(
-                    f"{stored} in {self.folder} has shape {list(shape)}, but config.json implies "
-                    f"{list(tensors[name].shape)}. Use the config that came with these weights."
+                    f"{stored} in {where} has shape {list(shape)}, but config.json implies "
+                    f"{list(tensors[name].shape)}. {_MATCH_THEM}"
                 )
             if tensors[name].is_floating_point():
-                self.checkpoint.require_floats(stored)
+                checkpoint.require_floats(stored)
             found[name] = stored
         return found
 

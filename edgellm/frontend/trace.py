@@ -13,7 +13,7 @@ from torch.export.graph_signature import OutputKind
 
 from edgellm.errors import EdgeLLMError, UnsupportedError
 from edgellm.frontend.cache import TracingCache
-from edgellm.frontend.draft import MARK, DraftStep, no_head
+from edgellm.frontend.draft import DraftStep, no_head
 from edgellm.frontend.export import decomposed, export, refusing, tracing
 from edgellm.frontend.guards import Assumptions
 from edgellm.frontend.hooks import Hooks
@@ -75,8 +75,6 @@ def trace(source: Source) -> Module:
 
 
 def _draft(source: Source, base: Step, chunk: int) -> Graph:
-    if source.checkpoint and MARK not in source.checkpoint.shapes:
-        raise no_head(f"{source.name} lacks {MARK}, so leave speculate out")
     if not source.checkpoint and not getattr(source.config, "mtp_num_hidden_layers", 0):
         raise no_head("this config has no mtp_num_hidden_layers, so leave speculate out")
     if chunk <= source.options.speculate:

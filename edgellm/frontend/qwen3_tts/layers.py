@@ -17,6 +17,7 @@ from edgellm.frontend.qwen3_tts.config import Config, stock_config
 class Qwen3TTS(PreTrainedModel):  # type: ignore[misc]
     def __init__(self, config: Config, dtype: torch.dtype) -> None:
         super().__init__(PreTrainedConfig())
+        self.all_tied_weights_keys: dict[str, str] = {}
         # These serve voice cloning.
         self._keys_to_ignore_on_load_unexpected = [r"^encoder\.", r"^speaker_encoder\.", r"\.rvq_\w+\.input_proj\."]
         with torch.device("meta"):

@@ -11,8 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from edgellm.errors import CheckpointError, EdgeLLMError, first_line
-from edgellm.frontend.checkpoint import Checkpoint
-from edgellm.frontend.files import SMALL_FILES, fetch_weights, is_local, locate
+from edgellm.frontend.files import SMALL_FILES, is_local, locate
 from edgellm.frontend.quantized.scheme import Scheme
 from edgellm.frontend.qwen3_tts.config import CODEC_FOLDER, Config, is_qwen3_tts
 from edgellm.frontend.qwen3_tts.layers import Qwen3TTS
@@ -29,6 +28,7 @@ def open_source(model: object, options: Options) -> Source:
 
 class SpeechSource(Source):
     folder: Path
+    weights_under = ("", f"{CODEC_FOLDER}/")
 
     def __init__(self, model: str, options: Options) -> None:
         if options.max_batch != 1:
@@ -40,7 +40,7 @@ class SpeechSource(Source):
         self.scheme, self.images = Scheme(), {}
         self.options, self.loaded, self.checkpoint, self.constants, self._stored_as = options, None, None, {}, {}
         self.folder = locate(model, [*SMALL_FILES, f"{CODEC_FOLDER}/config.json"])
-        self.name = str(self.folder) if is_local(model) else model
+        self.base = self.name = str(self.folder) if is_local(model) else model
         try:
             self.settings = Config(self.folder)
             whole = self.settings.whole
@@ -67,12 +67,9 @@ class SpeechSource(Source):
         chunk = min(self.options.prefill_chunk, self.context)
         return trace_speech(self.model, self.settings, self.context, chunk, self.constants)
 
-    def open_weights(self, *, fetch: bool) -> bool:
-        if not self.options.random_weights and not self.checkpoint and (fetch or str(self.folder) == self.name):
-            for under in ("", f"{CODEC_FOLDER}/"):
-                fetch_weights(self.name, under=under)
-            self.checkpoint = Checkpoint(self.folder, self.model, others=[self.folder / CODEC_FOLDER])
-        return False
+    def _certain(self) -> list[str]:
+        """All of them, but for the second name that `Scaled` gives each scale."""
+        return [name for name in self.model.state_dict() if not name.endswith("_proj.scale")]
 
     def tokenizer(self) -> Any:
         copy = Path(self._view_of(self.folder), "config.json")
