@@ -63,7 +63,7 @@ def translation_of(program: ExportedProgram, limits: Limits | None = None) -> tu
     sizes = [size for size in sizes if isinstance(size, torch.SymInt)]
     for size in sizes:
         for each in sorted(size.node.expr.free_symbols - symbols.keys(), key=str):
-            name, example = f"s{len(symbols)}", int(size.node.shape_env.size_hint(each))
+            name, example = f"s{len(symbols)}", int(size.node.shape_env.backed_var_to_val[each])
             bounds = program.range_constraints.get(each) or size.node.shape_env.var_to_range[each]
             high = int(bounds.upper) if bounds.upper < sys.maxsize - 1 else OPEN_GROWTH * max(example, 1)
             symbols[each], ranges[name] = symbol(name), Range(min(int(bounds.lower), example), example, high)
