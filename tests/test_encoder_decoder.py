@@ -342,3 +342,14 @@ def test_an_old_fine_tune_keeps_the_language_and_the_suppression_in_its_config(t
     assert (model.manifest.task["task"], model.manifest.task["suppress"]) == ("translate", [1, 2])
     result = model.transcribe(noise(1), max_new_tokens=3, **UNGUARDED)
     assert (result.language, len(result.tokens), result.text) == ("de", 3, "")
+
+
+@pytest.mark.usefixtures("no_builds")
+def test_a_table_that_is_computed_on_loading_needs_the_loaded_model(tmp_path):
+    sizes = SIZES | SPECIAL | {"encoder_layers": 1, "decoder_layers": 1, "max_position_embeddings": CONTEXT}
+    tiny.roughen(tf.MarianMTModel(tf.MarianConfig(**sizes))).save_pretrained(tmp_path)
+    with pytest.raises(EdgeLLMError, match=r"does not store .*embed_positions\.weight, but computes it"):
+        edgellm.compile(tmp_path, "sm110", device="cpu")
+    loaded, prompt, answer = tf.MarianMTModel.from_pretrained(tmp_path), PROMPTS[2], [149, 4, 9]
+    expected = loaded(torch.tensor([prompt]), decoder_input_ids=torch.tensor([answer])).logits[0].detach().numpy()
+    assert tiny.error(edgellm.compile(loaded, "sm110", device="cpu").logits(prompt, answer), expected) < 1e-4

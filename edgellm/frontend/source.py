@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from edgellm.errors import CheckpointError, EdgeLLMError, first_line
+from edgellm.errors import CheckpointError, EdgeLLMError, UnsupportedError, first_line
 from edgellm.frontend import skeleton
 from edgellm.frontend.adapter import Adapter, find_base
 from edgellm.frontend.checkpoint import Checkpoint
@@ -179,6 +179,11 @@ class Source:
             optional = name in (self.model._keys_to_ignore_on_load_missing or ())
             if stored is None and optional and not isinstance(tensors[name], torch.nn.Parameter):
                 continue  # a buffer, which the skeleton has made
+            if stored is None and name in (self.model._keys_to_ignore_on_save or ()):
+                raise UnsupportedError(
+                    f"{type(self.model).__name__} does not store {name}, but computes it when it is loaded. Load it "
+                    "with from_pretrained, and give that model to edgellm.compile."
+                )
             if stored is None:
                 raise CheckpointError(f"{where} lacks the tensor {name}, which config.json implies. {_MATCH_THEM}")
             if (shape := checkpoint.shapes[stored]) != tuple(tensors[name].shape):
