@@ -14,6 +14,7 @@ from test_models import assert_accurate
 import edgellm
 from edgellm.frontend.quantized.original import dequantized_model
 from edgellm.frontend.quantized.rounding import packing_for, rounded
+from edgellm.frontend.quantized.scheme import read_scheme
 from edgellm.ir import DType
 from edgellm.verification import verify_model
 
@@ -146,14 +147,28 @@ def test_rounding_twice_is_refused(tmp_path):
         compile_on_cpu(tmp_path, quantize="fp8")
 
 
-@pytest.mark.parametrize("name", ["modelopt-mixed", "awq", "block-fp8"])
-def test_check_tells_the_size_from_the_config_alone(tmp_path, cli_json, name):
-    write(name, tmp_path / "in")
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [("modelopt-mixed", "qwen3-moe"), *((n, "qwen3") for n in ("modelopt-mixed", "awq", "block-fp8"))],
+)
+def test_check_tells_the_size_from_the_config_alone(tmp_path, cli_json, name, model):
+    write(name, tmp_path / "in", model)
     exported = cli_json("export", tmp_path / "in", "-o", tmp_path / "out", "--target", "orin")
     (tmp_path / "in" / "model.safetensors").unlink()
     assert cli_json("check", tmp_path / "in", "--target", "orin")["memory"]["weights"] == pytest.approx(
         exported["memory"]["weights"], rel=0.01
     )
+
+
+@pytest.mark.parametrize("entry", ["experts", "experts.0.up_proj"])
+def test_a_mixed_config_lists_experts_as_one_or_one_by_one(tmp_path, entry):
+    layers = {f"model.language_model.layers.1.mlp.{entry}": {"quant_algo": "NVFP4"}}
+    settings = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    scheme = read_scheme(tmp_path)
+    assert scheme.guess("model.layers.1.mlp.experts.gate_up_proj").format == "nvfp4"
+    assert scheme.guess("model.layers.0.mlp.experts.gate_up_proj") is None
+    assert scheme.guess("model.layers.1.mlp.shared_experts.up_proj.weight") is None
 
 
 @pytest.mark.parametrize(("format", "error"), [("int4", 0.105), ("fp8", 0.028), ("nvfp4", 0.1)])

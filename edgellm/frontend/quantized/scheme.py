@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from edgellm.errors import CheckpointError, UnsupportedError, first_line
+from edgellm.frontend.files import CONFIG, read_json
 from edgellm.ir import DType
 from edgellm.ir.packing import NVFP4_GROUP, Packing
 
@@ -35,22 +35,26 @@ class Scheme:
     def guess(self, weight: str) -> Packing | None:
         layer = weight.removesuffix(".weight")
         for name in (layer, layer.replace("model.", "model.language_model.", 1)):
-            if name in self.by_layer:
-                return self.by_layer[name]
+            if packing := self.by_layer.get(_entry(name)):
+                return packing
             if any(re.match(p[3:], name) if p[:3] == "re:" else fnmatch(name, p) or p in name for p in self.ignored):
                 return None
         return self.usual
 
 
+def _entry(layer: str) -> str:
+    """A layer's experts are held alike. A config may list them as one or one by one, and the model stacks them."""
+    return re.sub(r"(?<=\.experts)\..*", "", layer)
+
+
 def read_scheme(folder: Path) -> Scheme:
-    path = folder / "config.json"
+    raw = read_json(path := folder / CONFIG)
     try:
-        raw = json.loads(path.read_bytes())
         settings = raw.get("quantization_config") or (raw.get("text_config") or {}).get("quantization_config")
         settings = dict(settings or raw.get("compression_config") or {})
         for name, method in SIDE_FILES.items():
             if (folder / name).exists() and settings.get("quant_method", method) == method:
-                side = json.loads((path := folder / name).read_bytes())
+                side = read_json(path := folder / name)
                 settings = {"quant_method": method} | side.get("quantization", side) | settings
         if not settings:
             return Scheme()
@@ -60,7 +64,7 @@ def read_scheme(folder: Path) -> Scheme:
             refuse(method)
         ignored = (settings.get(key) or () for key in ("ignore", "exclude_modules", "modules_to_not_convert"))
         return replace(READERS[method](settings), method=method, ignored=tuple(x for each in ignored for x in each))
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise CheckpointError(f"Cannot read the quantization settings in {path} ({first_line(error)}).") from error
 
 
@@ -89,7 +93,8 @@ def _modelopt(settings: Settings) -> Scheme:
     if settings.get("quant_algo") is None:  # only the cache is
         return Scheme()
     if settings["quant_algo"] == "MIXED_PRECISION":
-        return Scheme(by_layer={name: packing(own) for name, own in (settings.get("quantized_layers") or {}).items()})
+        layers = settings.get("quantized_layers") or {}
+        return Scheme(by_layer={_entry(name): packing(own) for name, own in layers.items()})
     return Scheme(usual=packing(settings), dynamic_inputs="PER_TOKEN" in settings["quant_algo"].upper())
 
 
