@@ -19,6 +19,8 @@ import edgellm
 from edgellm import EdgeLLMError
 from edgellm.frontend.quantized.original import dequantized_model
 from edgellm.frontend.source import Source
+from edgellm.frontend.trace import trace
+from edgellm.ir.printer import format_module
 from edgellm.options import Options
 from edgellm.verification import verify_model
 
@@ -105,10 +107,21 @@ def test_random_weights_need_only_the_config_and_are_seeded(tmp_path):
     assert 0.3 < first.logits(TEXT).std() < 3
 
 
-def test_longrope_switches_at_the_length_that_the_model_does():
+def with_longrope(**changes):
     factors = {"short_factor": [1.0] * 8, "long_factor": np.linspace(1, 9, 8).tolist()}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16, "factor": 64.0}
-    original = tiny.model("yarn", rope_parameters=rope | factors)
+    return tiny.model("yarn", rope_parameters=rope | factors, **changes)
+
+
+def test_a_second_trace_gives_what_the_first_did():
+    """A quantized hub model is traced again once its weights are fetched."""
+    source = Source(with_longrope(num_hidden_layers=1), Options(max_context=32))
+    first = format_module(trace(source))
+    assert format_module(trace(source)) == first
+
+
+def test_longrope_switches_at_the_length_that_the_model_does():
+    original = with_longrope()
     model = assert_matches(original, original, prefill_chunk=8)
     assert tiny.error(model.logits(TEXT[:16]), tiny.logits(original, TEXT[:16])) < 1e-4
 

@@ -15,7 +15,7 @@ from transformers.masking_utils import bidirectional_mask_function
 
 from edgellm.frontend.cache import TracingCache
 from edgellm.frontend.custom_ops import ops
-from edgellm.frontend.hooks import Hooks, _while_tracing, check_arguments
+from edgellm.frontend.hooks import Hooks, check_arguments, while_tracing
 
 
 class LockstepCache(TracingCache):
@@ -59,7 +59,7 @@ class CrossHooks(Hooks):
     @contextmanager
     def installed(self) -> Iterator[None]:
         # Layers clamp float16 to just under its limit, but only if it has overflowed. To do so always needs no branch.
-        overflowed = _while_tracing(lambda _: SimpleNamespace(all=lambda: False), torch.isfinite)
+        overflowed = while_tracing(lambda _: SimpleNamespace(all=lambda: False), torch.isfinite)
         with super().installed(), mock.patch.object(torch, "isfinite", overflowed):
             yield
 

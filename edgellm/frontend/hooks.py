@@ -63,9 +63,10 @@ class Hooks:
                 stack.enter_context(mock.patch.dict(interface._global_mapping, {NAME: hook}))
             for code in {masking_utils, *(sys.modules[type(module).__module__] for module in self.model.modules())}:
                 for name in functions.keys() & vars(code).keys():
-                    stack.enter_context(
-                        mock.patch.object(code, name, _while_tracing(functions[name], vars(code)[name]))
-                    )
+                    stack.enter_context(mock.patch.object(code, name, while_tracing(functions[name], vars(code)[name])))
+            for rotary in self.model.modules():
+                if hasattr(rotary, "rope_type") and hasattr(rotary, "long"):
+                    stack.enter_context(rotary.register_forward_hook(self._choose_rope, with_kwargs=True))
             yield
 
     def mask(self, *, q_length: int, mask_function: Any, dtype: torch.dtype, **rest: Any) -> Tensor:
@@ -139,11 +140,9 @@ class Hooks:
         rotary.long = copy.deepcopy(rotary)
         rotary.long.inv_freq, _ = ROPE_INIT_FUNCTIONS["longrope"](rotary.config, "cpu", seq_len=limit + 1)
 
-        def choose(module: Any, args: Any, kwargs: Any, short: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            long = (self.cache.length > limit)[:, None, None]
-            return tuple(torch.where(long, a, b) for a, b in zip(module.long(*args, **kwargs), short, strict=True))
-
-        rotary.register_forward_hook(choose, with_kwargs=True)
+    def _choose_rope(self, rotary: Any, args: Any, kwargs: Any, short: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        long = (self.cache.length > rotary.config.rope_parameters["original_max_position_embeddings"])[:, None, None]
+        return tuple(torch.where(long, a, b) for a, b in zip(rotary.long(*args, **kwargs), short, strict=True))
 
 
 def check_arguments(rest: dict[str, Any]) -> None:
@@ -166,6 +165,6 @@ def experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
     return (project(inner, "down_proj") * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
-def _while_tracing(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+def while_tracing(hook: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     """A swapped function is global, so another thread's real tensors must still reach the original."""
     return lambda x, *args, **kwargs: (original if type(x) is Tensor else hook)(x, *args, **kwargs)
