@@ -99,6 +99,7 @@ DAMAGE = {  # the message, and the steps that lead to it
     "one position": ("has one position", sets(max_position_embeddings=1)),
     "an unknown activation": ("does not know 'nonesuch'", sets(hidden_act="nonesuch")),
     "no heads": ("num_attention_heads to 0, and it must be at least 1", sets(num_attention_heads=0)),
+    "no patches": ("vision_config.patch_size to 0, and", sets(model_type="qwen2_vl", vision_config={"patch_size": 0})),
     "too large a buffer": (
         r"embed_positions of shape \[1000000000, 8\]; the limit is 4 GiB",
         write("config.json", '{"model_type": "gptj", "n_layer": 1, "rotary_dim": 8, "n_positions": 1000000000}'),

@@ -21,6 +21,7 @@ LIMITS = {  # by the keys that they apply to
     r"\w*_(size|dim)|n_embd|n_inner|d_(model|ff|kv)": MAX_WIDTH,
 }
 POSITIVE = r"num_(hidden_layers|attention_heads|key_value_heads)|(vocab|hidden)_size|n_(layer|head|embd)|d_model"
+POSITIVE += r"|vision_config\.((temporal_)?patch|spatial_merge)_size"
 
 
 def read_config(folder: Path, view: str, trust_remote_code: bool) -> Any:
