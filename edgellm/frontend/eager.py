@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,20 @@ from edgellm.frontend.quantized.scheme import read_scheme
 from edgellm.frontend.vision_settings import has_tower
 
 
+def load_original(
+    name: str, dtype: str, trust_remote_code: bool, auto: Callable[[Any], Any], vision: bool = False
+) -> Any:
+    """`auto` picks a class for a config. An adapter or a quantized checkpoint is read as the compiler reads it."""
+    _, path, adapter = find_base(name)
+    if adapter or read_scheme(path).method:
+        return dequantized_model(name, dtype, trust_remote_code, vision)
+    fetch_weights(name)
+    with tidied(path) as folder:
+        return auto(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)).from_pretrained(
+            folder, dtype=getattr(torch, dtype), attn_implementation="eager", trust_remote_code=trust_remote_code
+        )
+
+
 def run_eager(
     source: str,
     dtype: str,
@@ -27,22 +41,14 @@ def run_eager(
     image: Sequence[NDArray[Any]] = (),
 ) -> dict[str, NDArray[Any]]:
     """The output of each of `layers`, and the "logits", with one row for each token. An `image` adds "tower"."""
+
+    def auto(config: Any) -> Any:
+        whole = has_tower(config) and any(".language_model." in layer for layer in layers)
+        return AutoModelForImageTextToText if whole else AutoModelForCausalLM
+
     results: dict[str, NDArray[Any]] = {}
     try:
-        _, path, adapter = find_base(source)
-        if adapter or read_scheme(path).method:
-            model = dequantized_model(source, dtype, trust_remote_code, vision=bool(image))
-        else:
-            fetch_weights(source)
-            with tidied(path) as folder:
-                config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-                whole = has_tower(config) and any(".language_model." in layer for layer in layers)
-                model = (AutoModelForImageTextToText if whole else AutoModelForCausalLM).from_pretrained(
-                    folder,
-                    dtype=getattr(torch, dtype),
-                    attn_implementation="eager",
-                    trust_remote_code=trust_remote_code,
-                )
+        model = load_original(source, dtype, trust_remote_code, auto, vision=bool(image))
         modules = {model.get_submodule(layer): layer for layer in layers}
         cache = rounding.apply(model) if rounding else None
     except Exception as error:

@@ -6,12 +6,9 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from transformers import AutoConfig
 
 from edgellm.errors import CheckpointError, first_line
-from edgellm.frontend.adapter import find_base
-from edgellm.frontend.files import fetch_weights, tidied
-from edgellm.frontend.quantized.original import dequantized_model
+from edgellm.frontend.eager import load_original
 from edgellm.frontend.skeleton import auto_class
 
 
@@ -20,7 +17,7 @@ def run_eager_pair(
 ) -> dict[str, NDArray[Any]]:
     """Each layer's keys under the name of their state, the encoder's first; and the "logits"."""
     try:
-        model = _load(name, dtype, trust_remote_code)
+        model = load_original(name, dtype, trust_remote_code, auto_class)
         with torch.no_grad():
             given = torch.from_numpy(source)[None].to(torch.long if source.ndim == 1 else model.dtype)
             result = model(given, decoder_input_ids=torch.tensor([tokens]), use_cache=True)
@@ -33,14 +30,3 @@ def run_eager_pair(
     keys = {f"{n}.{kind}": layer.keys for kind, part in parts.items() for n, layer in enumerate(part.layers)}
     tensors = keys | {"logits": result.logits}
     return {key: tensor[0].float().numpy() for key, tensor in tensors.items() if tensor is not None}
-
-
-def _load(name: str, dtype: str, trust_remote_code: bool) -> Any:
-    _, path, adapter = find_base(name)
-    if adapter:
-        return dequantized_model(name, dtype, trust_remote_code)
-    fetch_weights(name)
-    with tidied(path) as folder:
-        return auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)).from_pretrained(
-            folder, dtype=getattr(torch, dtype), attn_implementation="eager", trust_remote_code=trust_remote_code
-        )
