@@ -29,6 +29,11 @@ INT4_ZERO = 8  # where there are no zeros
 NARROW_INPUT, NARROW_WEIGHT = 2.0**-7, 2.0**-8
 
 
+def span(format: str) -> float:
+    """The largest magnitude that a float format holds at a factor of 1. NVFP4's codes have FP8 scales."""
+    return FORMATS[format].largest * (FORMATS["fp8"].largest if format == "nvfp4" else 1)
+
+
 def words(count: int, bits: int) -> int:
     return ceil_div(count * bits, 32)
 

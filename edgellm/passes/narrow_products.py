@@ -7,7 +7,7 @@ quantize layers need only constant scalars, however many projections were joined
 from __future__ import annotations
 
 from edgellm.ir import DType, Module, Node, Value, evaluate, product
-from edgellm.ir.packing import FORMATS, NARROW_INPUT, NARROW_WEIGHT
+from edgellm.ir.packing import NARROW_INPUT, NARROW_WEIGHT, span
 from edgellm.ir.rewrite import Rewriter, rewrite_module
 from edgellm.kernels.products import MAX_ROWS
 from edgellm.targets import Target
@@ -29,8 +29,7 @@ def _narrow(b: Rewriter, node: Node, target: Target) -> Value | None:
     if not allowed or blocked or inner % ALIGNMENT or outputs % 16 or evaluate(rows, b.graph.largest) <= MAX_ROWS:
         return None
     wide = b.widen(b.reshape(x, (rows, inner)))
-    span = FORMATS[format].largest * (FORMATS["fp8"].largest if format == "nvfp4" else 1) * NARROW_INPUT
-    unit = b.mul(b.binary("maximum", b.reduce("amax", b.op("abs", wide)), 1e-20), 1 / span)
+    unit = b.mul(b.binary("maximum", b.reduce("amax", b.op("abs", wide)), 1e-20), 1 / (span(format) * NARROW_INPUT))
     scaled = b.cast(b.binary("div", wide, unit), x.dtype)
     y = b.widen(b.op("narrow_linear", scaled, *weight.operands[:2], format=format))
     y = b.mul(b.mul(y, b.mul(unit, 1 / NARROW_WEIGHT)), b.reshape(weight[3], (outputs,)))

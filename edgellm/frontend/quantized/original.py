@@ -15,7 +15,7 @@ from edgellm.frontend import skeleton
 from edgellm.frontend.quantized.rounding import packing_for, rounded
 from edgellm.frontend.source import Source
 from edgellm.ir import DType
-from edgellm.ir.packing import FORMATS
+from edgellm.ir.packing import span
 from edgellm.options import Options
 from edgellm.reference.packed import nearest
 
@@ -66,8 +66,7 @@ class Rounding:
 
 def _round_input(format: str, module: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
     x = arguments[0].float()
-    span = FORMATS[format].largest * (FORMATS["fp8"].largest if format == "nvfp4" else 1)
-    unit = x.abs().amax(-1, keepdim=True).clamp_min(1e-20) / span
+    unit = x.abs().amax(-1, keepdim=True).clamp_min(1e-20) / span(format)
     return (nearest(x / unit, format) * unit).to(arguments[0].dtype)
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from edgellm.frontend.quantized.scheme import FP8, NVFP4
 from edgellm.ir import DType
-from edgellm.ir.packing import FORMATS, PARTS, Packing
+from edgellm.ir.packing import PARTS, Packing, span
 from edgellm.reference import torch_dtype
 from edgellm.reference.packed import dequantize, encode, encode_blocks, to_words
 
@@ -26,8 +26,7 @@ def round_part(rows: Tensor, packing: Packing, part: str) -> Tensor | None:
     if packing.format == "int4":
         return torch.ones(*rows.shape[:-1], 1) if part == "factors" else _int4(rows, packing, part)
     # Each row fills the format's range.
-    span = FORMATS[packing.format].largest * (FORMATS["fp8"].largest if packing.group else 1)
-    factors = (rows.abs().amax(-1, keepdim=True).float() / span).clamp_min(1e-30)
+    factors = (rows.abs().amax(-1, keepdim=True).float() / span(packing.format)).clamp_min(1e-30)
     if part == "factors":
         return factors
     if packing.format == "fp8":
