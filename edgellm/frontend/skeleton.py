@@ -52,13 +52,13 @@ def from_config(config: Any, dtype: torch.dtype, trust_remote_code: bool = False
         device = "meta" if _is_matrix(tensor) else "cpu"
         return torch.zeros(tensor.shape, dtype=torch.float32 if wide else tensor.dtype, device=device)
 
-    _replace_tensors(model, allocate)
+    replace_tensors(model, allocate)
     for module in model.modules():
         module._is_hf_initialized = False
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model.initialize_weights()
-    _replace_tensors(model, lambda _, tensor: hollow(tensor) if tensor.is_meta else tensor)
+    replace_tensors(model, lambda _, tensor: hollow(tensor) if tensor.is_meta else tensor)
     return model.eval()
 
 
@@ -90,7 +90,7 @@ def from_model(model: Any, dtype: torch.dtype) -> Any:
             wanted = stock[name].dtype if name in stock else dtype if tensor.is_floating_point() else tensor.dtype
             return hollow(tensor, wanted) if isinstance(tensor, nn.Parameter) else tensor.to(wanted)
 
-        _replace_tensors(skeleton, retype)
+        replace_tensors(skeleton, retype)
     return skeleton.eval()
 
 
@@ -109,7 +109,7 @@ def assign(model: nn.Module, name: str, tensor: Tensor) -> None:
     setattr(model.get_submodule(path), leaf, tensor)
 
 
-def _replace_tensors(model: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> None:
+def replace_tensors(model: nn.Module, replace: Callable[[str, Tensor], Tensor]) -> None:
     """Tied tensors stay tied."""
     old, done = tensors_of(model), dict[int, Tensor]()
     for name, tensor in old.items():

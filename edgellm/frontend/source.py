@@ -6,7 +6,6 @@ import logging
 import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -37,15 +36,12 @@ _MATCH_THEM = "Use the config that came with these weights."
 
 
 class Source:
+    folder: Path | None
     adapter: Adapter | None = None
     weights_under: tuple[str, ...] = ("",)  # the folders that hold weights, within the checkpoint's
 
     def __init__(self, model: object, options: Options) -> None:
-        self.options = options
-        self.loaded: Any = model if isinstance(model, PreTrainedModel) else None
-        self.checkpoint: Checkpoint | None = None
-        self.folder: Path | None = None
-        self.scheme = Scheme()
+        self._begin(options, model if isinstance(model, PreTrainedModel) else None)
         if self.loaded is not None:
             if getattr(self.loaded, "hf_quantizer", None) or getattr(self.loaded, "is_quantized", False):
                 raise EdgeLLMError("A model that was loaded quantized cannot be traced. Give its folder or hub id.")
@@ -74,13 +70,15 @@ class Source:
         self._refuse_rounding_twice(bool(self.scheme.usual or self.scheme.by_layer))
         self.context = self._choose_context()
         self.images = image_settings(self.model.config, self.folder, options, self.context)
+
+    def _begin(self, options: Options, loaded: Any = None) -> None:
+        """What every source holds before it has read anything."""
+        self.options, self.loaded, self.scheme = options, loaded, Scheme()
+        self.checkpoint: Checkpoint | None = None
         self.constants: dict[str, torch.Tensor] = {}  # made by the model's code; the trace finds them
         self._stored_as: dict[str, str] = {}
-
-    @cached_property
-    def _views(self) -> dict[Path, TemporaryDirectory[str]]:
-        """These live as long as the source, since a tokenizer reads its files again when it is saved."""
-        return {}
+        # These live as long as the source, since a tokenizer reads its files again when it is saved.
+        self._views: dict[Path, TemporaryDirectory[str]] = {}
 
     def _view_of(self, folder: Path) -> str:
         if folder not in self._views:

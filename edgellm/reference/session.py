@@ -129,9 +129,9 @@ class ReferenceSession:
         observe: Observer | None = None,
     ) -> Tensor:
         def report(node: Node, results: Sequence[Tensor]) -> None:
-            for result in results if observe and node.op == "call" else ():
-                assert observe is not None
-                observe(node.module, to_numpy(result))
+            if observe and node.op == "call":
+                for result in results:
+                    observe(node.module, to_numpy(result))
 
         given = {"tokens": tokens, "past": past, "count": [len(row) for row in tokens], "length": length}
         inputs = states | {name: torch.tensor(values, dtype=torch.int32) for name, values in given.items()}

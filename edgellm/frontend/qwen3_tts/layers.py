@@ -33,7 +33,7 @@ class Qwen3TTS(PreTrainedModel):  # type: ignore[misc]
             neutral = 0 if name.endswith(("bias", "alpha", "beta")) else 1
             return torch.full(tensor.shape, neutral, dtype=kind) if tensor.is_meta else tensor
 
-        skeleton._replace_tensors(self, allocate)
+        skeleton.replace_tensors(self, allocate)
         self.eval()
 
     def embed_text(self, tokens: Tensor) -> Tensor:

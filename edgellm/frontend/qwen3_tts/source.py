@@ -12,7 +12,6 @@ from safetensors import SafetensorError, safe_open
 
 from edgellm.errors import CheckpointError, EdgeLLMError, first_line
 from edgellm.frontend.files import SMALL_FILES, is_local, locate
-from edgellm.frontend.quantized.scheme import Scheme
 from edgellm.frontend.qwen3_tts.config import CODEC_FOLDER, Config, is_qwen3_tts
 from edgellm.frontend.qwen3_tts.layers import Qwen3TTS
 from edgellm.frontend.qwen3_tts.programs import LEAD, SPAN, trace_speech
@@ -22,8 +21,9 @@ from edgellm.options import Options
 
 
 def open_source(model: object, options: Options) -> Source:
-    speaks = isinstance(model, str | os.PathLike) and is_qwen3_tts(locate(os.fspath(model)))
-    return SpeechSource(str(model), options) if speaks else Source(model, options)
+    if isinstance(model, str | os.PathLike) and is_qwen3_tts(locate(name := os.fspath(model))):
+        return SpeechSource(name, options)
+    return Source(model, options)
 
 
 class SpeechSource(Source):
@@ -37,8 +37,8 @@ class SpeechSource(Source):
             (name for name in ("quantize", "kv_cache", "speculate", "vision") if getattr(options, name)), None
         ):
             raise EdgeLLMError(f"{asked} is for language models, not speech. Leave it out.")
-        self.scheme, self.images = Scheme(), {}
-        self.options, self.loaded, self.checkpoint, self.constants, self._stored_as = options, None, None, {}, {}
+        self._begin(options)
+        self.images = {}
         self.folder = locate(model, [*SMALL_FILES, f"{CODEC_FOLDER}/config.json"])
         self.base = self.name = str(self.folder) if is_local(model) else model
         try:
