@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from edgellm.ir import Graph, Value, evaluate
 from edgellm.ir.ops import updates
 from edgellm.ir.sizes import round_up
+from edgellm.targets import amount as amount
 
 ALIGNMENT = 256
 
@@ -18,10 +19,6 @@ class Layout:
     offsets: dict[Value, int]  # of the homes that are neither an input nor the first output, which the caller places
     scratch: int  # the offset of the kernels' scratch memory
     size: int
-
-
-def amount(count: int) -> str:
-    return f"{count / 2**30:.2f} GiB" if count >= 2**30 else f"{count / 2**20:.2f} MiB"
 
 
 def buffer_sizes(programs: Iterable[Graph]) -> dict[str, int]:

@@ -54,6 +54,11 @@ JETPACKS = {"6.2": (10, 3), "7.0": (10, 13), "7.1": (10, 13), "7.2": (10, 16), "
 FIRST_JETPACK = {"sm87": "6.2", "sm110": "7.0"}
 
 
+def amount(count: int) -> str:
+    """A number of bytes, for people."""
+    return f"{count / GIB:.2f} GiB" if count >= GIB else f"{count / KIB**2:.2f} MiB"
+
+
 def jetpack_level(target: Target, jetpack: str | None) -> tuple[int, int] | None:
     """The release of TensorRT that networks must keep to. The default is that of the board's first JetPack."""
     if (first := FIRST_JETPACK.get(target.name)) is None:

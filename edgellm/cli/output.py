@@ -8,7 +8,9 @@ from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
-from edgellm.targets import GIB
+from edgellm.targets import amount
+
+size = amount
 
 
 @contextmanager
@@ -23,10 +25,6 @@ def progress() -> Iterator[Callable[[str], None]]:
 
 def emit(report: Mapping[str, Any], as_json: bool, lines: Iterable[str]) -> None:
     print(json.dumps(report, indent=1) if as_json else "\n".join(lines))
-
-
-def size(count: int) -> str:
-    return f"{count / GIB:.2f} GiB" if count >= GIB else f"{count / 2**20:.1f} MiB"
 
 
 def summary(report: Mapping[str, Any]) -> Iterator[str]:
