@@ -12,7 +12,7 @@ from edgellm.destination import find_destination
 from edgellm.errors import EdgeLLMError
 from edgellm.modules.dynamic import DynamicGraph, Flat, export_graph
 from edgellm.modules.fallback import SplitModule, split
-from edgellm.options import Options, refuse_unavailable
+from edgellm.options import Options, check_names, refuse_unavailable
 
 OPTIONS = ("target", "device", "fallback", "dtype", "kernels", "link", "jetpack", "quantize", "speculate")
 
@@ -22,8 +22,7 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiling waits for the first call, which is outside dynamo's own trace. `mode` is Inductor's affair."""
     given = dict(options or {})
-    if unknown := sorted(given.keys() - OPTIONS):
-        raise EdgeLLMError(f"Unknown option {unknown[0]!r}. The options are {', '.join(OPTIONS)}.")
+    check_names("option", given, OPTIONS)
     refuse_unavailable(quantize=given.get("quantize"), speculate=given.get("speculate"))
     checked = Options(given.get("dtype"), kernels=given.get("kernels", "auto"), link=given.get("link", "auto"))
     floats = {str(x.dtype).removeprefix("torch.") for x in examples if isinstance(x, torch.nn.Parameter)}

@@ -24,7 +24,7 @@ from edgellm.driver import require_gpu
 from edgellm.errors import BundleError, EdgeLLMError, OutOfMemoryError
 from edgellm.machine import Machine
 from edgellm.memory import amount
-from edgellm.options import DEVICES, USE_CPU, Options, check_choice, check_integer
+from edgellm.options import DEVICES, USE_CPU, Options, check_choice, check_integer, check_names
 from edgellm.plan import Plan
 from edgellm.runtime.device import Device
 from edgellm.runtime.machine import GpuMachine
@@ -184,8 +184,7 @@ class Model:
     def _prepare(
         self, prompts: Sequence[Prompt], max_new_tokens: int | None, given: dict[str, Any]
     ) -> tuple[list[Request], Sampling]:
-        if unknown := sorted(given.keys() - SETTINGS):
-            raise EdgeLLMError(f"Unknown setting {unknown[0]!r}. The settings are {', '.join(SETTINGS)}.")
+        check_names("setting", given, SETTINGS)
         settings = {"seed": secrets.randbits(64), **self.manifest.generation}
         settings |= {name: value for name, value in given.items() if value is not None}
         raw, stop, stop_tokens = settings.pop("raw", False), settings.pop("stop", ()), settings.pop("stop_tokens")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from edgellm.errors import EdgeLLMError
@@ -70,6 +71,11 @@ def refuse_unavailable(**options: object) -> None:
     for name, value in options.items():
         if value is not None and not (isinstance(value, int) and value == 0):
             raise EdgeLLMError(f"{name} is for language models, not plain modules. Leave it out.")
+
+
+def check_names(kind: str, given: Iterable[str], known: Sequence[str]) -> None:
+    if unknown := sorted(set(given) - set(known)):
+        raise EdgeLLMError(f"Unknown {kind} {unknown[0]!r}. The {kind}s are {', '.join(known)}.")
 
 
 def check_choice(name: str, value: object, choices: tuple[str | None, ...]) -> None:

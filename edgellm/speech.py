@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from edgellm.errors import EdgeLLMError
 from edgellm.model import Model
-from edgellm.options import check_integer
+from edgellm.options import check_integer, check_names
 from edgellm.sampling import Sampling
 from edgellm.tasks.script import Script, Voices
 from edgellm.tasks.speak import Speaker
@@ -111,8 +111,7 @@ class SpeechModel(Model):
         instruct, context = given.pop("instruct", None), self.manifest.context
         if given.keys() & CLONING:
             raise EdgeLLMError("Voice cloning is not supported. Choose one of the checkpoint's speakers.")
-        if unknown := sorted(given.keys() - SETTINGS):
-            raise EdgeLLMError(f"Unknown setting {unknown[0]!r}. The settings are instruct, {', '.join(SETTINGS)}.")
+        check_names("setting", given, ("instruct", *SETTINGS))
         greedy = {"subtalker_temperature": 0} if given.get("temperature") == 0 else {}
         settings = {"seed": secrets.randbits(64), **self.manifest.generation, **greedy, **given}
         check_integer("max_new_tokens", settings["max_new_tokens"], 2, 2**63)

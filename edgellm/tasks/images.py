@@ -17,6 +17,7 @@ from PIL import Image
 from edgellm.errors import EdgeLLMError
 from edgellm.tasks.image_files import read_image
 from edgellm.tasks.patches import Settings, fitted_size, grid_of, stock_size
+from edgellm.tasks.text import chat_text
 
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _IMAGE_KEYS = ("image", "image_url", "path", "url", "base64")
@@ -57,8 +58,6 @@ def encode_images(messages: Any, tokenizer: Any, settings: Settings, context: in
         )
     if tokenizer is None or not tokenizer.chat_template:
         raise EdgeLLMError("This model came with no tokenizer or no chat template, so it cannot take messages.")
-    if not all(isinstance(message, Mapping) and "role" in message for message in messages):
-        raise EdgeLLMError('Each chat message must be a dict with a "role" and a "content".')
     sources = [_source(part) for message in messages for part in _parts(message) if _is_image(part)]
     tokens = _render(bare, tokenizer, settings["image_token"])
     if (count := tokens.count(settings["image_token"])) != len(sources):
@@ -109,12 +108,8 @@ def _render(messages: list[Any], tokenizer: Any, image_token: int) -> list[int]:
     if not (spelling := tokenizer.convert_ids_to_tokens(image_token)):
         raise EdgeLLMError(f"The tokenizer lacks the image token {image_token}. Use the one that came with the model.")
     cut = uuid.uuid4().hex
-    try:
-        marked = _replace(messages, spelling, spelling[0] + cut + spelling[1:])
-        text = tokenizer.apply_chat_template(marked, add_generation_prompt=True, tokenize=False)
-        return [token for piece in text.split(cut) for token in tokenizer.encode(piece, add_special_tokens=False)]
-    except Exception as error:  # a template may raise anything
-        raise EdgeLLMError(f"The model's chat template refused these messages: {error}") from error
+    text = chat_text(_replace(messages, spelling, spelling[0] + cut + spelling[1:]), tokenizer)
+    return [token for piece in text.split(cut) for token in tokenizer.encode(piece, add_special_tokens=False)]
 
 
 def _replace(value: Any, old: str, new: str) -> Any:

@@ -8,8 +8,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from edgellm.errors import EdgeLLMError
-from edgellm.options import check_choice, check_integer
+from edgellm.options import check_choice, check_integer, check_names
 from edgellm.sampling import Sampling
+from edgellm.tasks.text import check_unicode
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,7 @@ class Listening:
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Listening:
-        names = [field.name for field in fields(cls)]
-        if unknown := sorted(options.keys() - names):
-            raise EdgeLLMError(f"Unknown setting {unknown[0]!r}. The settings are {', '.join(names)}.")
+        check_names("setting", options, [field.name for field in fields(cls)])
         return cls(**options)
 
     @property
@@ -97,11 +96,7 @@ class Prompts:
             return []
         if tokenizer is None or self.settings["previous"] is None:
             raise EdgeLLMError("This model came without Whisper's tokenizer, so it takes no prompt. Leave it out.")
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise EdgeLLMError("The prompt is not valid Unicode. Give it in UTF-8.") from None
-        tokens = tokenizer.encode(f" {text}", add_special_tokens=False)
+        tokens = tokenizer.encode(f" {check_unicode(text)}", add_special_tokens=False)
         if special := [token for token in tokens if token >= self.settings["end"]]:
             name = tokenizer.convert_ids_to_tokens(special[0])
             raise EdgeLLMError(f"The prompt holds {name}, which is one of the model's own tokens. Take it out.")

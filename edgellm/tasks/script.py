@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from edgellm.errors import EdgeLLMError
-from edgellm.tasks.text import check_tokens
+from edgellm.tasks.text import check_tokens, check_unicode
 
 NO_TAG = -1
 ROLE, CLOSING = 3, 5  # tokens of the template before and after the text
@@ -94,8 +94,5 @@ def _encode(template: str, text: str, tokenizer: Any) -> list[int]:
         None,
     ):
         raise EdgeLLMError(f"The text holds {mark}, which the model would take for a control token. Remove it.")
-    try:
-        text.encode()
-    except UnicodeError as error:
-        raise EdgeLLMError(f"The text is not valid Unicode ({error}). Give it as UTF-8.") from None
+    check_unicode(text, "text")
     return list(tokenizer.encode(template.format(text.removeprefix("\N{BYTE ORDER MARK}"))))

@@ -19,26 +19,33 @@ def encode(prompt: Any, tokenizer: Any, raw: bool) -> list[int]:
     if tokenizer is None:
         raise EdgeLLMError("This model came with no tokenizer, so a prompt must be a list of token ids.")
     if isinstance(prompt, str) and (raw or not tokenizer.chat_template):
-        return list(tokenizer.encode(_whole(prompt)))
+        return list(tokenizer.encode(check_unicode(prompt)))
     if not tokenizer.chat_template:
         raise EdgeLLMError("This model has no chat template, so it cannot take messages. Give the prompt as a string.")
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    return list(tokenizer.encode(chat_text(messages, tokenizer), add_special_tokens=False))
+
+
+def chat_text(messages: list[Any], tokenizer: Any) -> str:
+    """The messages in the model's chat template, up to where its answer starts."""
     if not all(isinstance(message, Mapping) and "role" in message for message in messages):
         raise EdgeLLMError('Each chat message must be a dict with a "role" and a "content".')
     try:
         text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
     except Exception as error:  # a template may raise anything
         raise EdgeLLMError(f"The model's chat template refused these messages: {error}") from error
-    return list(tokenizer.encode(_whole(text), add_special_tokens=False))
+    return check_unicode(text)
 
 
-def _whole(text: str) -> str:
+def check_unicode(text: str, what: str = "prompt") -> str:
     """Python hands on the bytes of an argument that is not UTF-8 as halves of characters."""
     try:
         text.encode()
     except UnicodeEncodeError as error:
         near = text[max(error.start - 20, 0) : error.end]
-        raise EdgeLLMError(f"The prompt is not valid UTF-8, at the end of {near!a}. Give it as UTF-8.") from None
+        raise EdgeLLMError(
+            f"The {what} is not valid UTF-8: {near!a} does not end in a Unicode character. Give it as UTF-8."
+        ) from None
     return text
 
 
