@@ -98,7 +98,7 @@ def verify_model(model: Model, source: str | None, trust_remote_code: bool, prog
         None if lossless else run_eager(source, manifest.dtype, tokens, layers, trust_remote_code, everything, image)
     )
     progress("Running the bundle")
-    return Verdict(_compare(model, tokens, exact, rounded), _fault(exact, tokens if model.tokenizer else None))
+    return Verdict(_compare(model, tokens, exact, rounded), original_fault(exact, tokens if model.tokenizer else None))
 
 
 def _roundings(model: Model) -> tuple[Rounding, Rounding]:
@@ -123,8 +123,8 @@ def _compare(model: Model, tokens: list[int], exact: Results, rounded: Results |
         if layer in exact and result.ndim == 3 and result.shape[2:] == exact[layer].shape[1:]:
             chunks[layer].append(result[0])
 
-    shared, stepwise = model.start(), min(DECODE_STEPS, len(tokens) // 2)
-    with shared.lock:
+    stepwise = min(DECODE_STEPS, len(tokens) // 2)
+    with model.turn() as shared:
         (logits,), cut = shared.take(None).logits([tokens], stepwise, observe), len(tokens) - stepwise
         settings, session = model.manifest.task, shared.session
         towers = [run_tower(session.machine, sample_image(settings), settings)] if "tower" in exact else []
@@ -142,7 +142,7 @@ def _compare(model: Model, tokens: list[int], exact: Results, rounded: Results |
     ]
 
 
-def _fault(exact: Results, text: list[int] | None) -> str:
+def original_fault(exact: Results, text: list[int] | None) -> str:
     """What is wrong with the original's own results; empty if nothing is."""
     if broken := next((name for name, result in exact.items() if not np.isfinite(result).all()), None):
         return f"{broken} is not finite"

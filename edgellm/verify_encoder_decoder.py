@@ -11,7 +11,15 @@ from numpy.typing import NDArray
 from edgellm.encoder_decoder import EncoderDecoderModel
 from edgellm.errors import EdgeLLMError
 from edgellm.frontend.eager_encoder_decoder import run_eager_pair
-from edgellm.verification import DECODE_STEPS, FLOAT32_LIMIT, TOKENS, Comparison, Verdict, _fault, relative_error
+from edgellm.verification import (
+    DECODE_STEPS,
+    FLOAT32_LIMIT,
+    TOKENS,
+    Comparison,
+    Verdict,
+    original_fault,
+    relative_error,
+)
 
 
 def verify_encoder_decoder(
@@ -27,7 +35,7 @@ def verify_encoder_decoder(
     rounded = None if dtype == "float32" else run_eager_pair(name, dtype, source, tokens.tolist(), trust_remote_code)
     progress("Running the bundle")
     steps = min(DECODE_STEPS, len(tokens) // 2)
-    with model.start().lock:
+    with model.turn():
         loop = model.loop()
         ours: dict[str, NDArray[Any]] = {"logits": loop.score([source], [tokens.tolist()], steps)[0]}
         with loop.device.current():
@@ -49,4 +57,4 @@ def verify_encoder_decoder(
         compare("early logits", "logits", slice(steps // 2 + 1)),
         compare("late logits", "logits", slice(steps // 2, None)),
     ]
-    return Verdict(layers + logits, _fault(exact, None))
+    return Verdict(layers + logits, original_fault(exact, None))

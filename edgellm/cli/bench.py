@@ -6,7 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Option
 
 from edgellm.cli import flags
 from edgellm.cli.output import emit, progress, size
@@ -15,7 +15,7 @@ from edgellm.options import Options
 
 
 def bench(
-    model: Annotated[str, Argument(metavar="DIR|MODEL", help="A bundle, or a model to compile first.")],
+    model: flags.BundleOrSource,
     context: Annotated[int, Option(help="Tokens in each prompt.")] = 512,
     new_tokens: Annotated[int, Option(help="Tokens to generate.")] = 128,
     batch: Annotated[int, Option(help="Sequences that decode together.")] = 1,

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 Source = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder: a checkpoint or a LoRA adapter.")]
+BundleOrSource = Annotated[str, Argument(metavar="DIR|MODEL", help="A bundle, or a model to compile first.")]
 BundleFolder = Annotated[Path, Argument(metavar="DIR", help="A bundle made by `edgellm export`.")]
 Target = Annotated[str, Option(help="auto (this GPU), thor, orin, or an architecture from sm80 to sm121.")]
 DType = Annotated[str | None, Option(help="float16, bfloat16 or float32. The default is the checkpoint's.")]
@@ -27,5 +28,6 @@ Vision = Annotated[
     bool | None, Option("--vision/--no-vision", help="Include the vision tower. The default depends on the model.")
 ]
 MaxImageTokens = Annotated[int | None, Option(help="A larger image is scaled down to this. The default is 1280.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy. Sampling defaults to the checkpoint's.")]
 Device = Annotated[str, Option(help="cuda, or cpu to run the same IR on the reference.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]

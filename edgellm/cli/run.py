@@ -20,11 +20,11 @@ if TYPE_CHECKING:
 
 
 def run(
-    model: Annotated[str, Argument(metavar="DIR|MODEL", help="A bundle, or a model to compile first.")],
+    model: flags.BundleOrSource,
     prompt: Annotated[str | None, Argument(help="- reads standard input. Leave it out for a chat.")] = None,
     device: flags.Device = "cuda",
     max_new_tokens: Annotated[int | None, Option(help="The default is the rest of the context.")] = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy. Sampling defaults to the checkpoint's.")] = None,
+    temperature: flags.Temperature = None,
     top_k: int | None = None,
     top_p: float | None = None,
     repetition_penalty: float | None = None,

@@ -20,7 +20,7 @@ WAYS_OUT = {
 
 
 def speak(
-    model: Annotated[str, Argument(metavar="DIR|MODEL", help="A bundle, or a model to compile first.")],
+    model: flags.BundleOrSource,
     text: Annotated[str, Argument(help="What to say. - reads standard input.")],
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The WAV file to write.")],
     speaker: Annotated[str | None, Option(help="One of the checkpoint's. A wrong name lists them.")] = None,
@@ -28,7 +28,7 @@ def speak(
     instruct: Annotated[str | None, Option(help="How to say it, for the 1.7B models.")] = None,
     device: flags.Device = "cuda",
     max_frames: Annotated[int | None, Option(help="The default is the checkpoint's. A frame is 80 ms.")] = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy. Sampling defaults to the checkpoint's.")] = None,
+    temperature: flags.Temperature = None,
     top_k: int | None = None,
     top_p: float | None = None,
     repetition_penalty: float | None = None,

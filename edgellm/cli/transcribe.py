@@ -19,7 +19,7 @@ from edgellm.tasks.transcript import Transcript
 
 
 def transcribe(
-    model: Annotated[str, Argument(metavar="DIR|MODEL", help="A bundle, or a model to compile first.")],
+    model: flags.BundleOrSource,
     audio: Annotated[list[Path], Argument(metavar="AUDIO...", help="WAV, FLAC, MP3, M4A or OGG files.")],
     form: Annotated[
         str | None, Option("--format", help="text, json, srt or vtt. The default is text, or what -o ends in.")

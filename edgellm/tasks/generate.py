@@ -125,13 +125,9 @@ class Request:
         return piece
 
     def _limit_reached(self) -> str:
-        return (
-            ""
-            if self.room
-            else "max_new_tokens"
-            if len(self.result.tokens) == self.limits.max_new_tokens
-            else "context"
-        )
+        if self.room:
+            return ""
+        return "max_new_tokens" if len(self.result.tokens) == self.limits.max_new_tokens else "context"
 
 
 def generate(shared: SharedSession, requests: Sequence[Request], sampling: Sampling) -> Iterator[Piece]:
