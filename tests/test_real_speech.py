@@ -112,6 +112,19 @@ def test_every_replay_of_the_encoder_is_right():
 
 
 @pytest.mark.gpu
+def test_every_call_of_the_encoder_as_a_plain_module_is_right():
+    """The race shows when the GPU has a queue, so the calls wait behind a long kernel."""
+    heard, encoder = features(TINY, "short"), original(TINY)[0].model.encoder
+    with torch.no_grad():
+        exact, module = encoder(heard).last_hidden_state, edgellm.compile(encoder, example_inputs=heard)
+        heard = heard.cuda()
+        for _ in range(4):
+            torch.cuda._sleep(10**8)
+            results = [module(heard)[0] for _ in range(5)]
+            assert max(tiny.error(result.cpu(), exact) for result in results) <= 1e-4
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bits_stay_within_twice_pytorchs_own_error(dtype):
     model, heard = edgellm.compile(TINY, dtype=dtype), features(TINY, "short")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,7 @@ from edgellm.memory import ALIGNMENT, amount
 from edgellm.options import USE_CPU
 from edgellm.plan import plain_network
 from edgellm.reference import torch_dtype
+from edgellm.runtime.device import Device
 from edgellm.runtime.engine import Engine
 from edgellm.signature import Signature
 
@@ -49,12 +51,15 @@ class Program:
         if planned[0].outputs:
             with torch.cuda.device(self.device):
                 self._engine = Engine(planned[0], find_tensorrt(gpu_present=True), gpu.target, self.artifacts, False)
+            self._launcher = Device(gpu, self.artifacts)
+            self._free = weakref.finalize(self, self._launcher.close)
             self.artifacts.report()
         self._network = planned
 
     def close(self) -> None:
         if self._engine:
             torch.cuda.synchronize(self.device)
+            self._free()
         self._network = self._engine = None
 
     def sizes_of(self, tensors: Sequence[Tensor]) -> dict[str, int]:
@@ -120,8 +125,9 @@ class Program:
             bound = [*(placed(operands[n], self.device) for n in reads), *(outputs[n] for n in writes)]
             workspace = torch.empty(self._engine.workspace_size + 1, dtype=torch.uint8, device=self.device)
             addresses = [x.data_ptr() or workspace.data_ptr() for x in bound]  # an empty tensor needs one too
-            with torch.cuda.device(self.device):
-                self._engine.enqueue(sizes, addresses, workspace.data_ptr(), torch.cuda.current_stream().cuda_stream)
+            stream = torch.cuda.current_stream(self.device).cuda_stream
+            with torch.cuda.device(self.device), self._launcher.current():
+                self._launcher.enqueue_on(stream, self._engine, sizes, addresses, workspace.data_ptr())
         return outputs
 
 

@@ -142,6 +142,20 @@ class Device:
         with ExitStack() as owner:  # the driver keeps a graph until it has run
             self._queue("cuGraphLaunch", self._capture(run, owner))
 
+    def enqueue_on(
+        self, stream: int, engine: Engine, sizes: dict[str, int], addresses: Sequence[int], workspace: int
+    ) -> None:
+        """`enqueue`, on a caller's stream, for an engine that keeps no state. Ours only records the graph."""
+        run = partial(engine.enqueue, sizes, addresses, workspace, stream)
+        status = call("cuStreamIsCapturing", stream)
+        if not self.target.dependent_launch or status != cuda.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE:
+            run()
+            return
+        with engine.tensorrt.lock, ExitStack() as owner:
+            if not engine.ran_last(sizes, stream):
+                run()
+            call("cuGraphLaunch", self._capture(partial(run, int(self.stream)), owner), stream)
+
     def load_kernel(self, kernel: Kernel) -> None:
         key, build = cubin_key(kernel, self.target), partial(compile_kernel, kernel, self.target)
         again = partial(self.artifacts.rebuild, key, "cubin", build)

@@ -17,6 +17,10 @@ from edgellm.lowering.worker import build_apart
 from edgellm.plugins.binding import register
 from edgellm.targets import Target
 
+# By engine, TensorRT-RTX's finished kernels, and the contexts whose kernels have been saved. Reading or writing such a
+# cache takes host memory that TensorRT-RTX 1.6 never gives back, so a process keeps each one for later loads.
+_JIT_CACHES: dict[str, tuple[Any, set[tuple[int, ...]]]] = {}
+
 
 class Engine:
     def __init__(
@@ -31,9 +35,10 @@ class Engine:
         # A captured graph may read a context's memory, so each shape keeps a context of its own. Else each stream does.
         self._contexts: dict[tuple[int, ...], Any] = {}
         self._finished: set[tuple[int, ...]] = set()
+        self._latest: dict[int, tuple[int, ...]] = {}
         if any(node.op == "kernel" for node in network.nodes):
             register(tensorrt.api)
-        self._config = self._jit_cache = None
+        self._config = None
         self._jit_saved = artifacts.find(self.key, "jit")
         with tensorrt.lock:
             tensorrt.take_errors()
@@ -49,8 +54,14 @@ class Engine:
     def has_run(self, sizes: dict[str, int]) -> bool:
         return self._key(sizes) in self._finished
 
-    def enqueue(self, sizes: dict[str, int], addresses: Sequence[int], workspace: int, stream: int) -> None:
-        """`addresses` are those of the inputs and then the outputs."""
+    def ran_last(self, sizes: dict[str, int], stream: int) -> bool:
+        """Whether an engine that is not `captured` had these sizes in its last run on `stream`."""
+        return self._latest.get(stream) == self._key(sizes)
+
+    def enqueue(
+        self, sizes: dict[str, int], addresses: Sequence[int], workspace: int, stream: int, recorder: int | None = None
+    ) -> None:
+        """`addresses` are those of the inputs and then the outputs. A `recorder` captures it for `stream`."""
         key = self._key(sizes) if self.captured else (stream,)
         with self.tensorrt.lock:
             new = key not in self._contexts
@@ -62,15 +73,15 @@ class Engine:
                 self._contexts[key] = context  # only now, or an interrupt would leave one with no shapes
             for tensor, address in zip(self._names, addresses, strict=True):
                 self._require(tensor is None or context.set_tensor_address(tensor, address), "bind")
-            self._require(context.execute_async_v3(stream), "run")
+            self._require(context.execute_async_v3(stream if recorder is None else recorder), "run")
             self._finished.add(key)
-        if new and self._jit_cache is not None:
-            self.artifacts.remember(self.key, "jit", bytes(self._jit_cache.serialize()))
+            self._latest[stream] = self._key(sizes)
+            if new and self.tensorrt.is_rtx:
+                self._save_jit(key if self.captured else ())
 
     def close(self) -> None:
         self._contexts.clear()
-        self._config = self._jit_cache = None
-        self._engine = self._runtime = None
+        self._config = self._engine = self._runtime = None
 
     def _key(self, sizes: dict[str, int]) -> tuple[int, ...]:
         return tuple(sizes[name] for name in self.network.ranges)
@@ -90,12 +101,21 @@ class Engine:
             config.dynamic_shapes_kernel_specialization_strategy = (
                 strategies.EAGER if self.captured else strategies.LAZY
             )
-            cache = config.create_runtime_cache()
-            if self._jit_saved and not cache.deserialize(self._jit_saved):
-                cache.reset()
-            config.set_runtime_cache(cache)
-            self._config, self._jit_cache = config, cache
+            if self.key not in _JIT_CACHES:
+                cache = config.create_runtime_cache()
+                if self._jit_saved and not cache.deserialize(self._jit_saved):
+                    cache.reset()
+                _JIT_CACHES[self.key] = cache, set()
+            config.set_runtime_cache(_JIT_CACHES[self.key][0])
+            self._config = config
         return self._config
+
+    def _save_jit(self, context: tuple[int, ...]) -> None:
+        cache, saved = _JIT_CACHES[self.key]
+        if context not in saved or not self._jit_saved:
+            self._jit_saved = bytes(cache.serialize())
+            self.artifacts.remember(self.key, "jit", self._jit_saved)
+            saved.add(context)
 
     def _require(self, succeeded: bool, verb: str) -> None:
         if not succeeded:

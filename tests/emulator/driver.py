@@ -58,6 +58,7 @@ class Driver:
             return call
 
         patch.setattr("edgellm.runtime.device.keep_overlap", lambda *_: None)  # nothing overlaps here
+        patch.setattr("edgellm.runtime.engine._JIT_CACHES", {})
         patch.setattr("edgellm.model.require_gpu", lambda _: GPU)
         patch.setattr("edgellm.runtime.device.find_tensorrt", lambda **_: tensorrt)
         patch.setattr("edgellm.runtime.device.compile_kernel", lambda *_: CUBIN + bytes(60))
