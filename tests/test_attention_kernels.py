@@ -1,6 +1,7 @@
 """attention.cu and rope.cu, and the plain forms of the same ops, against the reference."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 from harness import BATCH, BF16, F16, F32, I32, TOKENS, Case, check, plan
@@ -67,7 +68,11 @@ def test_attention_at_the_shapes_that_other_runtimes_lack(gpu, shape, decode):
 @pytest.mark.parametrize("target", ["sm87", "sm90", "sm110", "sm120"])
 @BOTH
 def test_attention_compiles_for_each_target_within_its_shared_memory(target, decode):
-    for dtype, shape in [*zip(itertools.cycle([F16, BF16]), REPORTED.values()), (F32, (8, 2, 512)), (F16, (14, 2, 16))]:
+    for dtype, shape in [
+        *zip(itertools.cycle([F16, BF16]), REPORTED.values()),
+        (F32, (32, 2, 512)),
+        (F16, (14, 2, 16)),
+    ]:
         case, out = attention(dtype, *shape, decode)
         kernel = plan(case.module_of(out), TARGETS[target]).nodes[0].attrs["launch"].kernel
         assert kernel.shared + 16 <= TARGETS[target].shared_memory
@@ -164,3 +169,24 @@ def test_a_layer_with_a_cache_write_and_an_output_gate(device, dtype, ratio, siz
     flat = (batch, tokens, 2 * ratio * size)
     out = c.mul(c.reshape(mixed, flat), c.op("sigmoid", c.reshape(gate, flat)))
     check(device, c, out, *caches, at=at(decode), expect=["rope", "attention"][decode and ratio <= 8 :])
+
+
+@pytest.mark.parametrize("pasts", [(399, 129, 127), (112, 230, 15)])
+def test_many_large_partial_results_are_joined_in_groups(device, pasts):
+    """Whole groups, a last group of one, and too few for groups."""
+    device.target = replace(device.target, multiprocessors=60)
+    case = attention(F16, 8, 1, 512, decode=True, capacity=400, pasts=pasts, sinks=True)
+    program = check(device, *case, at=[{"batch": 3}], expect=["attention"])
+    assert program.nodes[0].attrs["launch"].blocks({"batch": 3})[1] == 25
+
+
+@pytest.mark.parametrize("past", [100, 230, 447, 3000])
+def test_one_sequence_in_a_long_cache_keeps_two_tiles_in_flight(device, past):
+    """The new key falls in a block's first, second or a later tile."""
+    device.target, c = replace(device.target, multiprocessors=4), Case()
+    q, start = c.input(BF16, 1, 1, 4, 64), c.input(I32, 1, values=past)
+    old = [c.input(BF16, 1, 2, 3100, 64, role="cache") for _ in "kv"]
+    caches = [c.op("kv_update", cache, c.input(BF16, 1, 1, 2, 64, scale=4), start) for cache in old]
+    out = c.op("attention", q, *caches, start, None, scale=0.125, softcap=0.0, window=0, chunk=0)
+    program = check(device, c, out, *caches, expect=["attention"])
+    assert ("STAGES", 3) in program.nodes[0].attrs["launch"].kernel.defines

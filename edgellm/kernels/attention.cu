@@ -2,12 +2,13 @@
 // token sees the first `past` keys.
 //
 // A row is one query head of one token. A block takes 16 * ROW_WARPS rows that share a KV head, so any GQA ratio fills
-// its tiles and K and V are read once for the whole group. VALUE_WARPS warps share each 16 rows: all of them compute
-// the scores, and each keeps a part of the output, which is what lets a head of 512 fit in registers.
+// its tiles and K and V are read once for the whole group. VALUE_WARPS warps share each 16 rows: each computes a part
+// of the scores, and keeps a part of the output, which is what lets a head of 512 fit in registers.
 //
 // Prefill has many rows and spends its warps on them. Decode has few, so it spends them on values and also cuts the
-// keys over gridDim.y blocks, of which the last to finish joins the partial results. Each token of a short fixed
-// run gets blocks of its own, and so the very result that it would get alone.
+// keys over gridDim.y blocks, of which the last to finish joins the partial results. Where those are too much for one
+// block to read, each GROUP of them is joined first. Each token of a short fixed run gets blocks of its own, and so the
+// very result that it would get alone.
 //
 // An FP8 cache is copied as it is and widened in shared memory. Its two factors scale the scores and the result.
 //
@@ -20,11 +21,20 @@ constexpr int TOKEN_TILES = ceil_div(RATIO, ROWS);
 constexpr int KEY_WIDTH = round_up(KEY_SIZE, 2 * VEC), VALUE_WIDTH = round_up(VALUE_SIZE, 16 * VALUE_WARPS);
 constexpr int KEY_STRIDE = KEY_WIDTH + VEC, VALUE_STRIDE = VALUE_WIDTH + VEC;  // padded against bank conflicts
 constexpr int OWN_VALUES = VALUE_WIDTH / VALUE_WARPS, STAGE = KEYS * (KEY_STRIDE + VALUE_STRIDE);
+constexpr int PRELOADED = STAGES > 1 ? STAGES - 1 : 1;  // tiles
+constexpr int REAL_ROWS = SPLIT && RATIO < ROWS ? RATIO : ROWS, HALVES = REAL_ROWS > 8 ? 2 : 1;  // of a warp's 16 rows
+// A warp's part of the scores is 16 keys, over one of DEPTHS interleaved parts of the head.
+constexpr int DEPTHS = ceil_div(VALUE_WARPS, KEYS / 16);
 constexpr int RECORD = VALUE_SIZE + 4;  // a partial result: the weighted values, the largest score, the sum of weights
 // In the join, JOINERS threads share a row, and each has JOINED runs of four values from JOIN_BATCH blocks in flight.
-constexpr int JOINED = VALUE_SIZE % 128 || RATIO < 4 ? 1 : VALUE_SIZE / 128, JOINERS = VALUE_SIZE / 4 / JOINED;
-constexpr int JOIN_BATCH = JOINED > 2 ? 7 : 11;
+constexpr int RUNS = ceil_div(REAL_ROWS * VALUE_SIZE / 4, THREADS);
+constexpr int JOINED = RUNS > 2 && VALUE_SIZE % 16 == 0 ? 4 : RUNS > 1 ? 2 : 1, JOINERS = VALUE_SIZE / 4 / JOINED;
+constexpr int JOIN_BATCH = JOINED > 2 ? GROUP : 11, UNGROUPED = 128 * 1024 / (REAL_ROWS * VALUE_SIZE * 4);
 constexpr float LOG2E = 1.44269504f;
+
+struct alignas(2 * sizeof(T)) Neighbours {
+  T first, second;
+};
 
 __device__ inline int first_visible(int position) {
   return max(WINDOW ? position - WINDOW + 1 : 0, CHUNK ? position - position % max(CHUNK, 1) : 0);
@@ -42,38 +52,61 @@ struct Span {
   }
 };
 
-// Rows for which `source` gives null, and columns past SIZE, become zero. The rows [own, own + owned) are left alone.
+// Rows from `count` on, and columns past SIZE, become zero. The rows [own, own + owned) are left alone.
 template <int COUNT, int SIZE, int WIDTH, typename E, typename F>
-__device__ inline void load_tile(T* tile, const E* any, int own, int owned, F source) {
+__device__ inline void load_tile(T* tile, int count, int own, int owned, F source) {
   constexpr int EACH = Vector<E>::SIZE;
-  for (int i = threadIdx.x; i < COUNT * WIDTH / EACH; i += THREADS) {
-    const int row = i / (WIDTH / EACH), column = i % (WIDTH / EACH) * EACH;
-    const E* from = source(row);
-    const bool valid = from && column < SIZE;
-    if (PREPARES && valid && (unsigned)(row - own) < owned) continue;
-    copy_async(tile + row * (WIDTH + VEC) + column, valid ? from + column : any, valid);
-  }
+  for_own_cells<COUNT, ceil_div(WIDTH, EACH)>([&](int row, int cell) {
+    const int column = cell * EACH;
+    const bool valid = row < count && (SIZE == WIDTH || column < SIZE);
+    if (!PREPARES || !valid || (unsigned)(row - own) >= owned)
+      copy_async(tile + row * (WIDTH + VEC) + column, source(row) + column, valid);
+  });
 }
 
 // Each thread widens the codes that it copied, which lie at the start of their own place.
 template <int WIDTH> __device__ inline void widen_tile(T* tile) {
-  for (int i = threadIdx.x; i < KEYS * WIDTH / 16; i += THREADS) {
-    uint4* place = (uint4*)(tile + i / max(WIDTH / 16, 1) * (WIDTH + VEC) + i % max(WIDTH / 16, 1) * 16);
+  for_own_cells<KEYS, ceil_div(WIDTH, 16)>([&](int row, int cell) {
+    uint4* place = (uint4*)(tile + row * (WIDTH + VEC) + cell * 16);
     const uint4 codes = *place;
     UNROLLED for (int j = 0; j < 16 / VEC; ++j) place[j] = widen_fp8<T>(codes, j);
-  }
+  });
 }
 
-__device__ inline void multiply_keys(float (&scores)[KEYS / 8][4], const T* queries, const T* keys) {
+// Adds the products with 8 * N keys, over every EVERY-th 32 bytes of the head from the `first`.
+template <int EVERY, int N>
+__device__ inline void multiply_keys(float (&scores)[N][4], const T* queries, const T* keys, int first) {
   const int lane = threadIdx.x % 32;
-  _Pragma("unroll 8") for (int k = 0; k < KEY_WIDTH; k += 2 * VEC) {
+  _Pragma("unroll 8") for (int step = 0; step < KEY_WIDTH / (2 * VEC); step += EVERY) {
+    const int k = (step + first) * 2 * VEC;
+    if (KEY_WIDTH % (2 * VEC * EVERY) && k >= KEY_WIDTH) break;
     unsigned a[4], b[4];
     load_matrices(a, queries + lane % 16 * KEY_STRIDE + k + lane / 16 * VEC);
-    UNROLLED for (int j = 0; j < KEYS / 16; ++j) {
+    UNROLLED for (int j = 0; j < N / 2; ++j) {
       load_matrices(b, keys + (j * 16 + lane / 16 * 8 + lane % 8) * KEY_STRIDE + k + lane / 8 % 2 * VEC);
       mma<T>(scores[2 * j], a, b[0], b[1]);
       mma<T>(scores[2 * j + 1], a, b[2], b[3]);
     }
+  }
+}
+
+// The warps that share 16 rows each take a part, and all get the whole.
+__device__ inline void score(float (&scores)[KEYS / 8][4], const T* queries, const T* keys, float2* exchange) {
+  if constexpr (VALUE_WARPS == 1) return multiply_keys<1>(scores, queries, keys, 0);
+  const int warp = threadIdx.x / 32;
+  auto posted = [&](int depth, int n, int half) -> float2& {
+    return exchange[(((warp / VALUE_WARPS * DEPTHS + depth) * (KEYS / 8) + n) * HALVES + half) * 32 + threadIdx.x % 32];
+  };
+  for (int job = warp % VALUE_WARPS; job < DEPTHS * KEYS / 16; job += VALUE_WARPS) {
+    float part[2][4] = {};
+    multiply_keys<DEPTHS>(part, queries, keys + job / DEPTHS * 16 * KEY_STRIDE, job % DEPTHS);
+    UNROLLED for (int n = 0; n < 2; ++n) UNROLLED for (int half = 0; half < HALVES; ++half)
+      posted(job % DEPTHS, job / DEPTHS * 2 + n, half) = {part[n][2 * half], part[n][2 * half + 1]};
+  }
+  __syncthreads();
+  UNROLLED for (int i = 0; i < DEPTHS * KEYS / 8; ++i) UNROLLED for (int half = 0; half < HALVES; ++half) {
+    const float2 pair = posted(i % DEPTHS, i / DEPTHS, half);
+    scores[i / DEPTHS][2 * half] += pair.x, scores[i / DEPTHS][2 * half + 1] += pair.y;
   }
 }
 
@@ -102,10 +135,33 @@ __device__ inline void multiply_values(float (&sums)[OWN_VALUES / 8][4], float (
   }
 }
 
+// Takes in one row of `count` records. Loads go out in batches, ahead of the arithmetic.
+__device__ inline void join(float (&sum)[JOINED][4], float& top, float& total, const float* records, int count, int column) {
+  for (int first = 0; first < count; first += JOIN_BATCH) {
+    float4 part[JOIN_BATCH][JOINED];
+    float2 weight[JOIN_BATCH];
+    UNROLLED for (int j = 0; j < JOIN_BATCH; ++j) {
+      const float* from = records + min(first + j, count - 1) * ROWS * RECORD;
+      UNROLLED for (int n = 0; n < JOINED; ++n) part[j][n] = __ldcg((const float4*)(from + column) + n * JOINERS);
+      weight[j] = __ldcg((const float2*)(from + VALUE_SIZE));
+    }
+    UNROLLED for (int j = 0; j < JOIN_BATCH; ++j) {
+      const float higher = fmaxf(top, weight[j].x), shrink = exp2_normal(top - higher);
+      const float share = first + j < count ? exp2_normal(weight[j].x - higher) : 0.f;
+      UNROLLED for (int n = 0; n < JOINED; ++n) {
+        const float added[4] = {part[j][n].x, part[j][n].y, part[j][n].z, part[j][n].w};
+        UNROLLED for (int c = 0; c < 4; ++c) sum[n][c] = fmaf(sum[n][c], shrink, added[c] * share);
+      }
+      total = fmaf(total, shrink, weight[j].y * share), top = higher;
+    }
+  }
+}
+
 KERNEL(PROJECTED, Entry* keys, Entry* values, const int* past, const float* sinks, const float* key_factor,
        const float* value_factor, VIEW(GATE) gate, T* out, float* records, int* finished, int tokens) {
   T* queries = (T*)shared_memory();
   T* stages = queries + ROWS * KEY_STRIDE;
+  float2* exchange = (float2*)(stages + STAGES * STAGE);
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const int sequence = blockIdx.z / KV_HEADS, tile = gridDim.x - 1 - blockIdx.x;  // the longest rows start first
   const int first_row = SPLIT ? tile / TOKEN_TILES * RATIO + tile % TOKEN_TILES * ROWS : tile * ROWS;
@@ -115,9 +171,9 @@ KERNEL(PROJECTED, Entry* keys, Entry* values, const int* past, const float* sink
   values += (size_t)blockIdx.z * CAPACITY * VALUE_SIZE;
   auto head_of = [&](int row) { return blockIdx.z % KV_HEADS * RATIO + row % RATIO; };
   auto index_of = [&](int row) { return ((size_t)sequence * tokens + row / RATIO) * HEADS + head_of(row); };
-  auto write = [&](int row, int column, float x) {
-    const float opening = GATE_DTYPE ? sigmoid(gate(sequence * tokens + row / RATIO, head_of(row), column)) : 1.f;
-    out[index_of(row) * VALUE_SIZE + column] = T(x * opening);
+  auto write = [&](int row, int column, float first, float second) {
+    auto opening = [&](int i) { return GATE_DTYPE ? sigmoid(gate(sequence * tokens + row / RATIO, head_of(row), column + i)) : 1.f; };
+    *(Neighbours*)(out + index_of(row) * VALUE_SIZE + column) = {T(first * opening(0)), T(second * opening(1))};
   };
   release_successor();
   prefetch_gains(q_gain, k_gain);
@@ -136,25 +192,26 @@ KERNEL(PROJECTED, Entry* keys, Entry* values, const int* past, const float* sink
   if (span.begin >= span.end) return;
 
   auto load_stage = [&](int stage, int base) {
-    auto entry = [&](const Entry* cache, int size, int i) {
-      return base + i < span.end ? cache + (size_t)((unsigned)(base + i) % CAPACITY) * size : nullptr;
-    };
+    const int slot = (unsigned)base % CAPACITY, count = span.end - base, owned = base < span.begin + PRELOADED * KEYS;
+    auto entry = [&](int i) { return CAPACITY < KEYS ? (slot + i) % CAPACITY : slot + i - (slot + i < CAPACITY ? 0 : CAPACITY); };
     T* to = stages + stage * STAGE;
-    load_tile<KEYS, KEY_SIZE, KEY_WIDTH>(to, keys, start - base, base == span.begin, [&](int i) { return entry(keys, KEY_SIZE, i); });
-    load_tile<KEYS, VALUE_SIZE, VALUE_WIDTH>(to + KEYS * KEY_STRIDE, keys, start - base, base == span.begin,
-                                             [&](int i) { return entry(values, VALUE_SIZE, i); });
+    if (count > 0) {
+      load_tile<KEYS, KEY_SIZE, KEY_WIDTH, Entry>(to, count, start - base, owned, [&](int i) { return keys + (size_t)entry(i) * KEY_SIZE; });
+      load_tile<KEYS, VALUE_SIZE, VALUE_WIDTH, Entry>(to + KEYS * KEY_STRIDE, count, start - base, owned,
+                                                      [&](int i) { return values + (size_t)entry(i) * VALUE_SIZE; });
+    }
+    commit_copies();
   };
-  const T* ready = (const T*)q.base;
-  load_tile<ROWS, KEY_SIZE, KEY_WIDTH>(queries, PREPARES ? (const T*)keys : ready, 0, RATIO, [&](int i) {
-    return first_row + i < rows ? ready + index_of(first_row + i) * KEY_SIZE : nullptr;
+  load_tile<ROWS, KEY_SIZE, KEY_WIDTH, T>(queries, rows - first_row, 0, RATIO, [&](int i) {
+    return PREPARES ? (const T*)keys : (const T*)q.base + index_of(min(first_row + i, rows - 1)) * KEY_SIZE;
   });
-  load_stage(0, span.begin);
+  _Pragma("unroll 1") for (int stage = 0; stage < PRELOADED; ++stage) load_stage(stage, span.begin + stage * KEYS);
 #if PREPARES
   cos += (SHARED_ANGLES ? 0 : sequence) * ANGLES, sin += (SHARED_ANGLES ? 0 : sequence) * ANGLES;
   auto into = [&](T* cache, int size, T* tile, int stride) {  // a later tile gets it from the cache
     return [=](int i, T x) {
       cache[(size_t)((unsigned)start % CAPACITY) * size + i] = x;
-      if (start - span.begin < KEYS) tile[(start - span.begin) * stride + i] = x;
+      if (const int n = start - span.begin; n < PRELOADED * KEYS) tile[n / KEYS * STAGE + n % KEYS * stride + i] = x;
     };
   };
   for (int job = warp, kv_head = blockIdx.z % KV_HEADS; job < RATIO + (span.end > start ? 2 : 0); job += THREADS / 32) {
@@ -168,32 +225,32 @@ KERNEL(PROJECTED, Entry* keys, Entry* values, const int* past, const float* sink
   const int own_row = warp / VALUE_WARPS * 16 + g, own_value = warp % VALUE_WARPS * OWN_VALUES;
   float sums[OWN_VALUES / 8][4] = {}, peak[2] = {-1e30f, -1e30f}, mass[2] = {};
   for (int base = span.begin, stage = 0; base < span.end; base += KEYS, stage = (stage + 1) % STAGES) {
-    await_copies();
+    await_copies_but<PRELOADED - 1>();
     if (FP8) {
       widen_tile<KEY_WIDTH>(stages + stage * STAGE);
       widen_tile<VALUE_WIDTH>(stages + stage * STAGE + KEYS * KEY_STRIDE);
     }
     __syncthreads();
-    if (STAGES > 1 && base + KEYS < span.end) load_stage((stage + 1) % STAGES, base + KEYS);
+    if (STAGES > 1) load_stage((stage + PRELOADED) % STAGES, base + PRELOADED * KEYS);
     float scores[KEYS / 8][4] = {};
-    multiply_keys(scores, queries + (own_row - g) * KEY_STRIDE, stages + stage * STAGE);
-    UNROLLED for (int half = 0; half < 2; ++half) {
+    score(scores, queries + (own_row - g) * KEY_STRIDE, stages + stage * STAGE, exchange);
+    UNROLLED for (int half = 0; half < HALVES; ++half) {
       const int row = first_row + own_row + 8 * half;
       const int low = first_visible(start + row / RATIO), high = min(first_hidden(start, row), span.end);
-      float top = peak[half];
       UNROLLED for (int i = 0; i < KEYS / 4; ++i) {
         float& s = scores[i / 2][2 * half + i % 2];
-        const int key = base + i / 2 * 8 + 2 * t + i % 2;
         s = SOFTCAP > 0 ? SOFTCAP * LOG2E * tanhf(s * (score_scale / fmaxf(SOFTCAP, 1e-30f))) : s * (score_scale * LOG2E);
-        s = key >= low && key < high ? s : -INF;
-        top = fmaxf(top, s);
       }
+      if (base < low || base + KEYS > high) UNROLLED for (int i = 0; i < KEYS / 4; ++i)
+        if (const int key = base + i / 2 * 8 + 2 * t + i % 2; key < low || key >= high) scores[i / 2][2 * half + i % 2] = -INF;
+      float top = peak[half];
+      UNROLLED for (int i = 0; i < KEYS / 4; ++i) top = fmaxf(top, scores[i / 2][2 * half + i % 2]);
       top = warp_reduce<4>(top, Max());
-      const float shrink = exp2f(peak[half] - top);
+      const float shrink = exp2_normal(peak[half] - top);
       peak[half] = top, mass[half] *= shrink;
       UNROLLED for (int i = 0; i < KEYS / 4; ++i) {
         float& s = scores[i / 2][2 * half + i % 2];
-        mass[half] += s = exp2f(s - top);
+        mass[half] += s = exp2_normal(s - top);
       }
       UNROLLED for (int i = 0; i < OWN_VALUES / 4; ++i) sums[i / 2][2 * half + i % 2] *= shrink;
     }
@@ -209,55 +266,46 @@ KERNEL(PROJECTED, Entry* keys, Entry* values, const int* past, const float* sink
   };
   const bool alone = !SPLIT || span.blocks == 1;
   const int team = blockIdx.z * gridDim.x + tile;
-  auto record = [&](int block, int row) { return records + (((size_t)team * gridDim.y + block) * ROWS + row) * RECORD; };
-  UNROLLED for (int half = 0; half < 2; ++half) {
+  const int groups = ceil_div(gridDim.y, GROUP);  // their records follow the blocks'
+  auto record = [&](int n, int row) { return records + (((size_t)team * (gridDim.y + groups) + n) * ROWS + row) * RECORD; };
+  UNROLLED for (int half = 0; half < HALVES; ++half) {
     const int local = own_row + 8 * half, row = first_row + local;
     const float total = warp_reduce<4>(mass[half], Sum());
     if (row >= rows) continue;
     const float scale = normaliser(row, peak[half], total);
-    UNROLLED for (int i = 0; i < OWN_VALUES / 4; ++i) {
-      const int column = own_value + i / 2 * 8 + 2 * t + i % 2;
-      const float sum = sums[i / 2][2 * half + i % 2];
+    UNROLLED for (int i = 0; i < OWN_VALUES / 8; ++i) {
+      const int column = own_value + i * 8 + 2 * t;
+      const float* pair = sums[i] + 2 * half;
       if (column >= VALUE_SIZE) continue;
-      if (alone) write(row, column, sum * scale);
-      else record(blockIdx.y, local)[column] = sum;
+      if (alone) write(row, column, pair[0] * scale, pair[1] * scale);
+      else *(float2*)(record(blockIdx.y, local) + column) = {pair[0], pair[1]};
     }
     if (!alone && own_value == 0 && t < 2) record(blockIdx.y, local)[VALUE_SIZE + t] = t ? total : peak[half];
   }
   if (alone) return;
 
   __shared__ bool last;
-  __syncthreads();
-  if (threadIdx.x == 0) {
-    __threadfence();
-    last = atomicAdd(finished + team, 1) == span.blocks - 1;
-    if (last) finished[team] = 0, __threadfence();
-  }
-  __syncthreads();
-  if (!last) return;
-  for (int i = threadIdx.x; i < min(ROWS, rows - first_row) * JOINERS; i += THREADS) {
-    const int local = i / JOINERS, column = i % JOINERS * 4;
-    float top = -1e30f, total = 0.f, sum[JOINED][4] = {};
-    for (int first = 0; first < span.blocks; first += JOIN_BATCH) {  // loads go out in batches, ahead of the arithmetic
-      float4 part[JOIN_BATCH][JOINED];
-      float2 weight[JOIN_BATCH];
-      UNROLLED for (int j = 0; j < JOIN_BATCH; ++j) {
-        const float* from = record(min(first + j, span.blocks - 1), local);
-        UNROLLED for (int n = 0; n < JOINED; ++n) part[j][n] = __ldcg((const float4*)(from + column) + n * JOINERS);
-        weight[j] = __ldcg((const float2*)(from + VALUE_SIZE));
-      }
-      UNROLLED for (int j = 0; j < JOIN_BATCH; ++j) {
-        const float higher = fmaxf(top, weight[j].x), shrink = exp2f(top - higher);
-        const float share = first + j < span.blocks ? exp2f(weight[j].x - higher) : 0.f;
-        UNROLLED for (int n = 0; n < JOINED; ++n) {
-          const float added[4] = {part[j][n].x, part[j][n].y, part[j][n].z, part[j][n].w};
-          UNROLLED for (int c = 0; c < 4; ++c) sum[n][c] = fmaf(sum[n][c], shrink, added[c] * share);
-        }
-        total = fmaf(total, shrink, weight[j].y * share), top = higher;
+  const int group = blockIdx.y / GROUP;
+  const bool grouped = span.blocks > max(UNGROUPED, GROUP);
+  _Pragma("unroll 1") for (int whole = !grouped; whole < 2; ++whole) {
+    const int first = !whole ? group * GROUP : grouped ? gridDim.y : 0;
+    const int count = !whole ? min(GROUP, span.blocks - first) : grouped ? ceil_div(span.blocks, GROUP) : span.blocks;
+    __syncthreads();
+    if (threadIdx.x == 0) last = arrive_last(finished + team * (groups + 1) + (whole ? groups : group), count);
+    __syncthreads();
+    if (!last) return;
+    for (int i = threadIdx.x; i < min(ROWS, rows - first_row) * JOINERS; i += THREADS) {
+      const int local = i / JOINERS, column = i % JOINERS * 4;
+      float top = -1e30f, total = 0.f, sum[JOINED][4] = {};
+      join(sum, top, total, record(first, local), count, column);
+      const float scale = normaliser(first_row + local, top, total);
+      float* joined = record(gridDim.y + group, local);
+      if (!whole && column == 0) *(float2*)(joined + VALUE_SIZE) = {top, total};
+      UNROLLED for (int n = 0; n < JOINED; ++n) {
+        const int at = column + 4 * n * JOINERS;
+        if (whole) UNROLLED for (int c = 0; c < 4; c += 2) write(first_row + local, at + c, sum[n][c] * scale, sum[n][c + 1] * scale);
+        else *(float4*)(joined + at) = {sum[n][0], sum[n][1], sum[n][2], sum[n][3]};
       }
     }
-    const float scale = normaliser(first_row + local, top, total);
-    UNROLLED for (int c = 0; c < 4 * JOINED; ++c)
-      write(first_row + local, column + c / 4 * 4 * JOINERS + c % 4, sum[c / 4][c % 4] * scale);
   }
 }

@@ -14,6 +14,8 @@ from edgellm.targets import Target
 
 MAX_HEAD_SIZE = 512
 MAX_PREPARED_RATIO = 8  # past this, preparing the queries in every block costs more than a kernel of its own
+JOIN_GROUP = 7  # partial results that one block joins, where it does not join them all
+ROPE_WARPS = 16
 DECODE_SHARE = 0.72  # of shared memory. The products that follow need the rest as L1
 
 
@@ -79,22 +81,27 @@ def attention_launch(
         return None
     ratio, vector = q.dim(2) // kv_heads, 16 // q.dtype.itemsize
     decode = isinstance(tokens, int) and tokens <= MAX_ROWS
-    value_warps = 4 if decode else ceil_div(value_size, 256)
+    by_values = (8 if value_size >= 128 else 4, 2) if decode else (ceil_div(value_size, 256),)
+    by_rows = (1,) if decode else (4, 2, 1)
     key_stride = round_up(key_size, 2 * vector) + vector
-    value_stride = round_up(value_size, 16 * value_warps) + vector
     widest = max(key_size, value_size) * q.dtype.itemsize
     tile_sizes = [n for n in (64, 32, 16) if n * widest <= 16384] or [16]
     room = int(target.shared_memory * (DECODE_SHARE if decode else 1))
+    teams = kv_heads * ceil_div(ratio, 16)  # of blocks that share their rows, in one sequence's decode step
+    reach, sequences = attrs["window"] or attrs["chunk"] or capacity, evaluate(batch, largest)
+    # Over a long cache a third stage pays or, for a batch, a second block. Over a short one they mostly stand in the
+    # way of the next kernel's blocks.
+    long = decode and teams * ceil_div(reach, tile_sizes[0]) * sequences > 8 * target.multiprocessors
+    deep = [(by_values[0], 3, 1, tile_sizes[0])] if long and sequences == 1 else []
     # The first layout that fits, from the fastest down.
-    for stages, row_warps, tile in product((2, 1), (1,) if decode else (4, 2, 1), tile_sizes):
+    for value_warps, stages, row_warps, tile in [*deep, *product(by_values, (2, 1), by_rows, tile_sizes)]:
+        value_stride = round_up(value_size, 16 * value_warps) + vector
         shared = (16 * row_warps * key_stride + stages * tile * (key_stride + value_stride)) * q.dtype.itemsize
+        if value_warps > 1:  # they exchange their parts of the scores
+            shared += 4 * row_warps * (8 if decode and ratio <= 8 else 16) * max(tile, 16 * value_warps)
         if shared + 16 <= room:
             break
-    teams = kv_heads * ceil_div(ratio, 16)  # of blocks that share their rows, in one sequence's decode step
-    tiles = ceil_div(attrs["window"] or attrs["chunk"] or capacity, tile)
-    # A second block pays over a long cache. Over a short one it mostly stands in the way of the next kernel's.
-    long = teams * tiles * evaluate(batch, largest) > 8 * target.multiprocessors
-    resident = 3 if not decode else 2 if long and 2 * (shared + 2048) <= room else 1
+    resident = 3 if not decode else 2 if long and stages < 3 and 2 * (shared + 2048) <= room else 1
     kernel = Kernel.of(
         "attention",
         32 * row_warps * value_warps,
@@ -117,12 +124,14 @@ def attention_launch(
         KEYS=tile,
         STAGES=stages,
         SPLIT=decode,
+        GROUP=JOIN_GROUP,
         PREPARES=work is not None,
         **(work or Preparation()).defines(),
         **gate.defines("GATE"),
     ).abreast(resident)
-    wanted = max(1, resident * target.multiprocessors // (teams * ceil_div(evaluate(batch, largest), 2)))
-    splits = min(wanted, tiles) if decode else 1
+    wanted = max(1, resident * target.multiprocessors // (teams * ceil_div(sequences, 2)))
+    splits = min(wanted, ceil_div(reach, tile)) if decode else 1
+    groups = ceil_div(splits, JOIN_GROUP)
     return Launch(
         kernel,
         (
@@ -132,15 +141,15 @@ def attention_launch(
         ),
         (tokens,),
         updates={1: 8, 2: 9} if work else {},
-        scratch=batch * tokens * teams * splits * 16 * (value_size + 4) * 4 if decode else 4,
-        counters=batch * teams * (tokens if decode else 1),
+        scratch=batch * tokens * teams * (splits + groups) * 16 * (value_size + 4) * 4 if decode else 4,
+        counters=batch * teams * (tokens * (groups + 1) if decode else 1),
     )
 
 
 def rope_launch(q: Value, work: Preparation, cache: Value) -> Launch:
     (batch, tokens, _, _), (queries, keys, _) = q.shape, work.parts
     fp8 = cache.dtype is DType.I32
-    kernel = Kernel.of("rope", 128, 0, DTYPE=q.dtype, CAPACITY=cache.dim(2), FP8=fp8, **work.defines())
-    grid = (Blocks(batch * tokens), Blocks(queries.heads + 2 * keys.heads, 4))
+    kernel = Kernel.of("rope", 32 * ROPE_WARPS, 0, DTYPE=q.dtype, CAPACITY=cache.dim(2), FP8=fp8, **work.defines())
+    grid = (Blocks(batch * tokens), Blocks(queries.heads + 2 * keys.heads, ROPE_WARPS))
     first = 1 if queries.heads else 0  # the caches' place among the outputs
     return Launch(kernel, grid, (tokens,), updates={first: 9, first + 1: 10} if keys.heads else {})

@@ -12,16 +12,22 @@ KERNEL(VIEW(X) x, const T* weight, const T* bias, T* state, const int* count, T*
   release_successor();
   float taps[WIDTH], window[WIDTH];
   UNROLLED for (int i = 0; i < WIDTH; ++i) taps[i] = weight[min(channel, CHANNELS - 1) * WIDTH + i];
+  const float offset = BIAS ? float(bias[min(channel, CHANNELS - 1)]) : 0.f;
+  if (first == 0 && channel < CHANNELS)
+    for (int i = 0; i < (TRAIL ? tokens : 1) * (WIDTH - 1); ++i) prefetch(state + (size_t)(sequence * (WIDTH - 1) + i) * CHANNELS + channel);
   await_inputs();
   if (channel >= CHANNELS) return;
+  const int real = count[sequence];
   T* slots = state + channel;
-  state = slots + (size_t)(TRAIL ? *count : sequence) * (WIDTH - 1) * CHANNELS;
+  state = slots + (size_t)(TRAIL ? real : sequence) * (WIDTH - 1) * CHANNELS;
   auto history = [&](int token) {
     return token < 0 ? float(state[(token + WIDTH - 1) * CHANNELS]) : x(sequence * tokens + token, 0, channel);
   };
   UNROLLED for (int i = 1; i < WIDTH; ++i) window[i] = history(first - WIDTH + i);
+  float kept[WIDTH - 1];
+  if (first == 0 && !TRAIL) UNROLLED for (int i = 0; i < WIDTH - 1; ++i) kept[i] = history(real - (WIDTH - 1) + i);
   for (int token = first; token < min(first + TOKENS, tokens); ++token) {
-    float sum = BIAS ? float(bias[channel]) : 0.f;
+    float sum = offset;
     UNROLLED for (int i = 0; i < WIDTH; ++i) {
       window[i] = i + 1 < WIDTH ? window[(i + 1) % WIDTH] : history(token);
       sum = fmaf(window[i], taps[i], sum);
@@ -29,7 +35,5 @@ KERNEL(VIEW(X) x, const T* weight, const T* bias, T* state, const int* count, T*
     }
     out[((size_t)sequence * tokens + token) * CHANNELS + channel] = T(SILU ? silu(sum) : sum);
   }
-  // Entry i is read from no earlier an entry than i, so going upward is safe in place.
-  if (first == 0 && !TRAIL)
-    UNROLLED for (int i = 0; i < WIDTH - 1; ++i) state[i * CHANNELS] = T(history(count[sequence] - (WIDTH - 1) + i));
+  if (first == 0 && !TRAIL) UNROLLED for (int i = 0; i < WIDTH - 1; ++i) state[i * CHANNELS] = T(kept[i]);
 }

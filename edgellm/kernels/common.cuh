@@ -119,6 +119,16 @@ template <int CODE, int OFFSET, int ROW_STRIDE, int HEAD_STRIDE> struct View {
 };
 #define VIEW(NAME) View<NAME##_DTYPE, NAME##_OFFSET, NAME##_ROW_STRIDE, NAME##_HEAD_STRIDE>
 
+// Calls use(row, column) for this thread's share of a tile that is ACROSS wide.
+template <int COUNT, int ACROSS, typename F> __device__ inline void for_own_cells(F use) {
+  constexpr bool REGULAR = THREADS % ACROSS == 0;  // a thread then keeps its column, and addresses differ by constants
+  UNROLLED for (int j = 0; j < ceil_div(COUNT * ACROSS, THREADS); ++j) {
+    const unsigned i = j * THREADS + threadIdx.x, own = threadIdx.x;
+    if (COUNT * ACROSS % THREADS == 0 || i < COUNT * ACROSS)
+      use(int(REGULAR ? j * (THREADS / ACROSS) + own / ACROSS : i / ACROSS), int((REGULAR ? own : i) % ACROSS));
+  }
+}
+
 // A 32-bit mixer; edgellm/noise.py holds its twin.
 __device__ inline unsigned scramble(unsigned x) {
   x = (x ^ x >> 16) * 0x7feb352du;

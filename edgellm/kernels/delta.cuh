@@ -10,12 +10,15 @@ constexpr int REPEAT = HEADS / KEY_HEADS;  // value heads that share a query and
       const Element<TIME_BIAS_DTYPE>* time_bias, VIEW(BETA) beta, float* state, const int* count
 
 // The logarithm of the decay: as given, or rate * softplus(given + time_bias).
-__device__ inline float log_decay(float given, const Element<RATE_DTYPE>* rate,
-                                  const Element<TIME_BIAS_DTYPE>* time_bias, int head) {
-  if (!RATE_DTYPE) return given;
-  const float x = given + float(time_bias[head]);
-  return float(rate[head]) * (x > 20.f ? x : log1pf(expf(x)));
-}
+struct Decay {
+  float rate, time_bias;
+  __device__ Decay(const Element<RATE_DTYPE>* rates, const Element<TIME_BIAS_DTYPE>* time_biases, int head)
+      : rate(RATE_DTYPE ? float(rates[head]) : 1.f), time_bias(RATE_DTYPE ? float(time_biases[head]) : 0.f) {}
+  __device__ float operator()(float given) const {
+    const float x = given + time_bias;
+    return RATE_DTYPE ? rate * (x > 20.f ? x : log1pf(expf(x))) : given;
+  }
+};
 
 __device__ inline float strength(float given) { return BETA_SIGMOID ? sigmoid(given) : given; }
 

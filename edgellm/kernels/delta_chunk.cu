@@ -54,7 +54,7 @@ KERNEL(DELTA_INPUTS, T* out, int tokens) {
     }
     if (threadIdx.x < C) {
       const bool real = base + lane < count[sequence];
-      float sum = real ? log_decay(decay(row_of(lane), head), rate, time_bias, head) : 0.f;
+      float sum = real ? Decay(rate, time_bias, head)(decay(row_of(lane), head)) : 0.f;
       UNROLLED for (int distance = 1; distance < C; distance *= 2) {
         const float earlier = __shfl_sync(ALL_LANES, sum, max(lane - distance, 0));
         if (lane >= distance) sum += earlier;

@@ -19,6 +19,8 @@ KERNEL(DELTA_INPUTS, VIEW(GATE) gate, const Element<GAIN_DTYPE>* gain, T* out) {
   release_successor();
   const float* likely = slot(TRAIL ? min(max(*(volatile const int*)count, 0), TOKENS - 1) : sequence);  // only a hint
   for (int i = threadIdx.x * 32; i < KEY_SIZE * VALUE_SIZE; i += THREADS * 32) prefetch(likely + i);
+  if (RATE_DTYPE && threadIdx.x == 0) prefetch(rate + head), prefetch(time_bias + head);
+  if (GATED && threadIdx.x < VALUE_SIZE) prefetch(gain + threadIdx.x);
   await_inputs();
 
   auto row_of = [&](int j) { return band < BANDS ? j * BANDS + band : KEY_SIZE; };
@@ -26,16 +28,25 @@ KERNEL(DELTA_INPUTS, VIEW(GATE) gate, const Element<GAIN_DTYPE>* gain, T* out) {
   Vector<float> m[EACH];
   UNROLLED for (int j = 0; j < EACH; ++j)
     if (row_of(j) < KEY_SIZE) m[j] = *(const Vector<float>*)(start + row_of(j) * VALUE_SIZE + column);
+  // Every load goes out before any is used.
   const bool real = TRAIL || count[sequence] > 0, finisher = threadIdx.x < VALUE_SIZE;
+  const int own = min(threadIdx.x, VALUE_SIZE - 1);
+  const float own_gain = GATED ? float(gain[own]) : 1.f;
+  const Decay log_decay(rate, time_bias, head);
   float decays[TOKENS], strengths[TOKENS], values[TOKENS], openings[TOKENS];
   UNROLLED for (int token = 0; token < TOKENS; ++token) {
     const int row = sequence + token;  // one of the two is always 0
-    decays[token] = real ? expf(log_decay(decay(row, head), rate, time_bias, head)) : 1.f;
-    strengths[token] = real ? strength(beta(row, head)) : 0.f;
-    values[token] = finisher ? v(row, head, threadIdx.x) : 0.f;
-    openings[token] = GATED && finisher ? silu(gate(row, head, threadIdx.x)) * float(gain[threadIdx.x]) : 1.f;
+    decays[token] = decay(row, head), strengths[token] = beta(row, head);
+    values[token] = v(row, head, own), openings[token] = GATED ? gate(row, head, own) : 1.f;
   }
-  if (const int token = threadIdx.x / 32; token < TOKENS) stage_query_key(q, k, sequence + token, head, queries[token], keys[token]);
+  if (const int token = (THREADS - 1 - threadIdx.x) / 32; token < TOKENS)
+    stage_query_key(q, k, sequence + token, head, queries[token], keys[token]);
+  UNROLLED for (int token = 0; token < TOKENS; ++token) {
+    decays[token] = real ? expf(log_decay(decays[token])) : 1.f;
+    if (!finisher) continue;
+    strengths[token] = real ? strength(strengths[token]) : 0.f;
+    if (GATED) openings[token] = silu(openings[token]) * own_gain;
+  }
   __syncthreads();
 
   UNROLLED for (int token = 0; token < TOKENS; ++token) {

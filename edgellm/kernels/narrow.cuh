@@ -42,6 +42,15 @@ template <typename E, int BITS> __device__ inline unsigned spread(unsigned codes
   return (codes * (1u << SHIFT) + (0x8000 - SIGN) * 0x10001u) & (0x8000 + SIGN - (1u << SHIFT)) * 0x10001u;
 }
 
+// As `spread`, for codes i and i + 4 of a word's eight. Two such pairs share the step that parts sign from magnitude.
+template <typename E> __device__ inline unsigned fp4_pair(unsigned word, int i) {
+  constexpr int DOWN = 13 - Pair<E>::MANTISSA, APART = DOWN > 3 ? 4 : 8;
+  constexpr unsigned SIGNS = 0x80008000u;
+  const int after = 4 * (3 - i) & APART, before = 4 * (3 - i) - after;
+  const unsigned both = choose_bits(word << before, before ? word << (before - DOWN) : word >> DOWN, SIGNS | SIGNS >> APART);
+  return both << after & (SIGNS | 0x70007000u >> DOWN);
+}
+
 // Bytes 2i and 2i + 1 of a word of FP8, times 2^-SHORTFALL.
 template <typename E> __device__ inline unsigned fp8_pair(unsigned word, int i) {
   return spread<E, 8>(pick_bytes(word, 0, 0x4140 + 0x0202 * i));

@@ -22,19 +22,32 @@ struct Matrix {
   const Scale* scales;
   const unsigned char* zeros;
 
-  __device__ Run load(size_t row, int k) const {
-    Run run = {load_weights(codes + (row * K + k) / (8 / BITS))};
-    const int group = k / max(GROUP, 1);
-    if (FORMAT == NVFP4) run.two_scales = __ldg((const unsigned short*)((const char*)scales + row * GROUP_BYTES + group));
-    else if (GROUP) run.scale = load_constant(scales + row * GROUPS + group);
-    if (ZEROS) run.zero = __ldg(zeros + row * GROUP_BYTES + group);
+  __device__ Matrix from(size_t row, unsigned k) const {
+    const unsigned group = k / max(GROUP, 1);
+    const size_t byte = row * GROUP_BYTES + group;
+    return {codes + row * (K * BITS / 8) + k * BITS / 8,
+            FORMAT == NVFP4 ? (const Scale*)((const char*)scales + byte) : scales + row * GROUPS + group, zeros + byte};
+  }
+
+  __device__ Run load(size_t row, unsigned k) const {
+    const Matrix at = from(row, k);
+    Run run = {load_weights(at.codes)};
+    if (FORMAT == NVFP4) run.two_scales = __ldg((const unsigned short*)at.scales);
+    else if (GROUP) run.scale = load_constant(at.scales);
+    if (ZEROS) run.zero = __ldg(at.zeros);
     return run;
   }
 };
 
+// Eight 16-bit numbers in the order 0 4 1 5 2 6 3 7, in which FP4 codes take the fewest instructions to unpack.
+__device__ inline uint4 crossed(uint4 v) {
+  return four_words([&](int i) { return pick_bytes(word_of(v, i / 2), word_of(v, 2 + i / 2), i % 2 ? 0x7632 : 0x5410); });
+}
+
 // `vector(j)` is the j-th 16 bytes of E in a run, short by the row's factor and by GAIN. Unless SCALED, it is short by
-// the group's scale too, which the caller applies to its sums: that is cheaper, and exact.
-template <typename E, bool SCALED> struct Unpacker {
+// the group's scale too, which the caller applies to its sums: that is cheaper, and exact. If CROSSED, NVFP4 is in
+// the order of `crossed`.
+template <typename E, bool SCALED, bool CROSSED = false> struct Unpacker {
   static constexpr int EXCESS = Pair<E>::EXCESS, WHOLE = Pair<E>::MANTISSA - 1;  // an integer reads as 2^-(EXCESS + WHOLE) of itself
   static constexpr int BLOCK_SHIFT = EXCESS == 15 ? 7 : 118;  // the most that a block's scale can take
   static constexpr float GAIN =
@@ -60,7 +73,7 @@ template <typename E, bool SCALED> struct Unpacker {
       const unsigned word = word_of(codes, j), even = word & 0x0f0f0f0fu, selector = 0x8480 + 0x0101 * i;
       if constexpr (FORMAT == NVFP4) {
         const unsigned own = pick_bytes(scale, 0, j < 2 ? 0x1010 : 0x3232);
-        return times<E>(spread<E, 4>(pick_bytes(even, word >> 4 & 0x0f0f0f0fu, selector)), own);
+        return times<E>(CROSSED ? fp4_pair<E>(word, i) : spread<E, 4>(pick_bytes(even, word >> 4 & 0x0f0f0f0fu, selector)), own);
       } else {
         // The odd codes stay 16 times too large, as subnormals or in the first binade, which has the same spacing.
         constexpr unsigned UP = POWERS<E, EXCESS> - (4u << Pair<E>::MANTISSA << 16);
@@ -71,7 +84,7 @@ template <typename E, bool SCALED> struct Unpacker {
   }
 };
 
-template <bool SCALED> struct Unpacker<float, SCALED> {
+template <bool SCALED> struct Unpacker<float, SCALED, false> {
   static constexpr float GAIN = 1;
   Run run;
 

@@ -11,8 +11,11 @@
 
 constexpr int TILE = GATED ? 8 : 16, TILES = WARPS / SPLIT, BATCHES = ceil_div(K, STEP * SPLIT * UNROLL);
 constexpr bool EVEN = K == BATCHES * STEP * SPLIT * UNROLL;
+// Whether a lane's runs, with their scales, lie at constant distances. A batch's addresses are then worked out once.
+constexpr bool REGULAR = K % STEP == 0 && SPLIT * STEP % (GROUP ? GROUP : 1) == 0;
 constexpr bool SCALE_SUMS = FORMAT != NVFP4 && GROUP && GROUP % STEP == 0;
-using Weights = Unpacker<T, !SCALE_SUMS>;
+constexpr bool CROSSED = FORMAT == NVFP4 && sizeof(T) == 2;
+using Weights = Unpacker<T, !SCALE_SUMS, CROSSED>;
 
 // What turns a sum into an output. It is loaded a tile ahead.
 struct Finish {
@@ -38,14 +41,17 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void ENTRY(
 
   auto step_of = [&](int batch, int u) { return ((batch * UNROLL + u) * SPLIT + warp % SPLIT) * STEP; };
   Run w[UNROLL][2] = {};  // one that is not loaded is stale, and its sums are dropped
-  auto fetch = [&](int group, int batch, int u) {
-    const int step = step_of(batch, u), k = K % STEP ? min(step + t * RUN, K - RUN) : step + t * RUN;
-    UNROLLED for (int half = 0; half < 2; ++half) {
-      const int n = (group * TILES + warp / SPLIT) * TILE + g + (GATED ? 0 : 8 * half);
-      if (n < N && (EVEN || step < K)) w[u][half] = matrix.load(first_row + n + (half ? UP_ROW : GATE_ROW), k);
-    }
+  auto fetcher = [&](int group, int batch) {
+    const int n = (group * TILES + warp / SPLIT) * TILE + g, step = step_of(batch, 0), k = step + t * RUN;
+    return [=, &w, first = matrix.from(first_row + n, REGULAR ? k : 0)](int u) {
+      UNROLLED for (int half = 0; half < 2; ++half) {
+        const int below = GATED ? 0 : 8 * half, along = u * SPLIT * STEP;
+        if (n + below < N && (EVEN || step + along < K))
+          w[u][half] = first.load(below + (half ? UP_ROW : GATE_ROW), REGULAR ? along : min(k + along, K - RUN));
+      }
+    };
   };
-  UNROLLED for (int u = 0; u < UNROLL; ++u) fetch(blockIdx.x, 0, u);
+  UNROLLED for (int u = 0; u < UNROLL; ++u) fetcher(blockIdx.x, 0)(u);
   Staged staged(gain, shift);
   await_inputs();
 
@@ -64,18 +70,20 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void ENTRY(
     if (RESIDUAL) finish.residual = residual[(size_t)own_row * N + n];
   };
   load_finish(own_n(blockIdx.x));
-  if (STAGED_STRIDE) staged.fill(x, rows);
+  auto arranged = [](uint4 v) { return CROSSED ? crossed(v) : v; };
+  if (STAGED_STRIDE) staged.fill(x, rows, [&](uint4& v) { if (CROSSED) v = crossed(v); });
   // Columns past `rows` repeat the last one, and are dropped.
   const int column = min(g, rows - 1);
   auto input = [&](int k) {
     if (K % STEP && k >= K) return make_uint4(0, 0, 0, 0);
-    return STAGED_STRIDE ? (const uint4&)staged.at(column, k) : *(const uint4*)(x + (size_t)column * K + k);
+    return STAGED_STRIDE ? (const uint4&)staged.at(column, k) : arranged(*(const uint4*)(x + (size_t)column * K + k));
   };
 
   for (int group = blockIdx.x, turn = 0; group * TILES * TILE < N; group += gridDim.x, turn ^= 1) {
     float sums[2][4] = {};  // two chains, so that a product need not wait for the one before
     _Pragma("unroll 1") for (int batch = 0; batch < BATCHES; ++batch) {
       const bool last = batch == BATCHES - 1;
+      const auto fetch = fetcher(last ? group + gridDim.x : group, last ? 0 : batch + 1);
       UNROLLED for (int u = 0; u < UNROLL; ++u) {
         if (const int k = step_of(batch, u); EVEN || k < K) {
           const Weights upper(w[u][0]), lower(w[u][1]);
@@ -84,7 +92,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void ENTRY(
             mma_vectors<T>(SCALE_SUMS ? part : sums[j % 2], upper.vector(j), lower.vector(j), input(k + t * RUN + j * VEC));
           if (SCALE_SUMS) UNROLLED for (int i = 0; i < 4; ++i) sums[0][i] = fmaf(part[i], float(w[u][i / 2].scale), sums[0][i]);
         }
-        fetch(last ? group + gridDim.x : group, last ? 0 : batch + 1, u);
+        fetch(u);
       }
     }
     UNROLLED for (int i = 0; i < 4; ++i)

@@ -26,6 +26,12 @@ __device__ inline unsigned pick_bytes(unsigned low, unsigned high, unsigned sele
   return word;
 }
 
+// Each bit is a's where `mask` has a one, and else b's.
+__device__ inline unsigned choose_bits(unsigned a, unsigned b, unsigned mask) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xe4;" : "+r"(a) : "r"(b), "r"(mask));
+  return a;
+}
+
 #define DEFINE_FMA(name, type)                                                     \
   __device__ inline unsigned name(unsigned a, unsigned b, unsigned c) {            \
     asm("fma.rn." type " %0, %1, %2, %3;" : "=r"(c) : "r"(a), "r"(b), "r"(c));     \
@@ -64,6 +70,25 @@ __device__ inline void copy_async(void* to, const void* from, bool valid) {
 }
 
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Closes a batch of copies, which may be empty; and waits for all batches but the newest few.
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int NEWEST> __device__ inline void await_copies_but() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(NEWEST) : "memory");
+}
+
+// Whether this is the last of `count` arrivals, which leaves `counter` zero and sees what the others wrote before.
+__device__ inline bool arrive_last(int* counter, int count) {
+  int before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(count - 1) : "memory");
+  return before == count - 1;
+}
+
+// exp2f, with zero for a subnormal result.
+__device__ inline float exp2_normal(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 // 16 bytes that this kernel reads once. Not `.nc`, which the assembler is free to move past `await_inputs`.
 __device__ inline uint4 load_weights(const void* from) {

@@ -42,7 +42,7 @@ KERNEL(const T* x, const T* weight, const T* bias, const Gain* gain, const Shift
   };
   auto load_residual = [&](int n) { return RESIDUAL && n < N ? residual[(size_t)own_row * N + n] : T(0.f); };
   T carried = load_residual(own_n(blockIdx.x));
-  if (STAGED_STRIDE) staged.fill(x, rows);
+  if (STAGED_STRIDE) staged.fill(x, rows, [](uint4&) {});
   const T* input = STAGED_STRIDE ? staged.x + g * STAGED_STRIDE : x + (size_t)g * K;
 
   for (int group = blockIdx.x, turn = 0; group * TILES * 8 < N; group += gridDim.x, turn ^= 1) {

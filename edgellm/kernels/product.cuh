@@ -36,11 +36,14 @@ struct Staged {
     if (SHIFT_DTYPE) copy(shift, given_shift);
   }
 
-  __device__ void fill(const T* from, int rows) {
+  // `arrange` may reorder a vector's elements.
+  template <typename F> __device__ void fill(const T* from, int rows, F arrange) {
     for (int row = 0; row < rows; ++row)
       for (int k = threadIdx.x * VEC; k < K; k += THREADS * VEC) copy_async(&at(row, k), from + (size_t)row * K + k, true);
     await_copies();
     if (NORM != NO_NORM) normalise(rows);
+    for (int row = 0; row < rows; ++row)
+      for (int k = threadIdx.x * VEC; k < K; k += THREADS * VEC) arrange((uint4&)at(row, k));
     __syncthreads();
   }
 

@@ -28,7 +28,7 @@ static unsigned char* dynamic_shared;
 static long progress;
 static unsigned long long mailbox[2][THREADS][6];  // two, so that a lane may post again while others still read
 static int turn[THREADS];
-struct Copy { void* to; const void* from; };
+struct Copy { void* to; const void* from; int age; };
 static Copy copies[THREADS][512];
 static int pending[THREADS];
 
@@ -58,11 +58,12 @@ template <typename To, typename From> inline To bits(From from) {
 inline float __uint_as_float(unsigned x) { return bits<float>(x); }
 inline unsigned __float_as_uint(float x) { return bits<unsigned>(x); }
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
+inline float exp2_normal(float x) { return x < -126.f ? 0.f : exp2f(x); }
 inline float rsqrtf(float x) { return 1.f / sqrtf(x); }
 constexpr int min(int a, int b) { return a < b ? a : b; }
 constexpr int max(int a, int b) { return a > b ? a : b; }
 inline int atomicAdd(int* to, int n) { return (*to += n) - n; }
-inline void __threadfence() {}
+inline bool arrive_last(int* counter, int count) { return !(*counter = (*counter + 1) % count); }
 inline void __syncthreads() { emulator::arrive(emulator::block, THREADS); }
 template <typename V> inline V __ldg(const V* from) { return *from; }
 template <typename V> inline V __ldcg(const V* from) { return *from; }
@@ -88,6 +89,7 @@ inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
   }
   return word;
 }
+inline unsigned choose_bits(unsigned a, unsigned b, unsigned mask) { return a & mask | b & ~mask; }
 inline unsigned fma_halves(unsigned a, unsigned b, unsigned c) {
   auto one = [&](int n) { return float_to_half(fmaf(half_to_float(a >> n), half_to_float(b >> n), half_to_float(c >> n))); };
   return one(0) | (unsigned)one(16) << 16;
@@ -137,14 +139,21 @@ inline void load_matrices_transposed(unsigned (&r)[4], const void* row) { emulat
 inline void copy_async(void* to, const void* from, bool valid) {
   require_aligned(to), require_aligned(from);
   memset(to, 0xff, 16);
-  emulator::copies[threadIdx.x][emulator::pending[threadIdx.x]++] = {to, valid ? from : nullptr};
+  emulator::copies[threadIdx.x][emulator::pending[threadIdx.x]++] = {to, valid ? from : nullptr, 0};
 }
-inline void await_copies() {
-  for (int& n = emulator::pending[threadIdx.x]; n; --n) {
-    const auto copy = emulator::copies[threadIdx.x][n - 1];
-    copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16);
+inline void commit_copies() {
+  for (int i = 0; i < emulator::pending[threadIdx.x]; ++i) ++emulator::copies[threadIdx.x][i].age;
+}
+template <int NEWEST> inline void await_copies_but() {
+  int left = 0;
+  for (int i = 0; i < emulator::pending[threadIdx.x]; ++i) {
+    const auto copy = emulator::copies[threadIdx.x][i];
+    if (copy.age <= NEWEST) emulator::copies[threadIdx.x][left++] = copy;
+    else copy.from ? memcpy(copy.to, copy.from, 16) : memset(copy.to, 0, 16);
   }
+  emulator::pending[threadIdx.x] = left;
 }
+inline void await_copies() { await_copies_but<-1>(); }
 inline uint4 load_weights(const void* from) { return require_aligned(from), *(const uint4*)from; }
 inline void prefetch(const void*) {}
 inline void release_successor() {}
