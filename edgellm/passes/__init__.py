@@ -17,6 +17,7 @@ from edgellm.passes.decompose import decompose
 from edgellm.passes.delta_rule import fuse_head_repeat
 from edgellm.passes.empty import fold_empty
 from edgellm.passes.fold import fold_constants
+from edgellm.passes.full_chunks import pin_full_chunks
 from edgellm.passes.group import group_layers
 from edgellm.passes.head import split_head
 from edgellm.passes.inline import inline_layers
@@ -80,7 +81,8 @@ def target_passes(target: Target, kernels: str, link: str = "split", drafts: int
     chosen = [partial(choose_kernels, target=target)] if kernels == "auto" else []
     cut: list[Pass] = [inline_layers, partial(partition, plugins=True)] if link == "plugin" else [partition]
     programs: list[Pass] = [partial(specialise, drafts=drafts), fold_empty, repair_ranges]
-    return [*programs, partial(narrow_products, target=target), *chosen, decompose, *cut, plan_profiles]
+    networks: list[Pass] = [decompose, *cut, partial(pin_full_chunks, target=target), plan_profiles]
+    return [*programs, partial(narrow_products, target=target), *chosen, *networks]
 
 
 def whole_network_passes(plugins_for: Target | None) -> list[Pass]:

@@ -18,7 +18,7 @@ class Profile(NamedTuple):
 
 def networks_of(module: Module) -> list[Graph]:
     engines = (node for graph in module.graphs.values() for node in graph.nodes if node.op == "engine")
-    return list(dict.fromkeys(node.attrs["graph"] for node in engines))
+    return list(dict.fromkeys(node.attrs[key] for node in engines for key in ("graph", "full") if key in node.attrs))
 
 
 def profile_of(value: Value, network: Graph) -> Profile:

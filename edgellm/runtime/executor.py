@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from edgellm.ir import Graph, Node, Value, evaluate
+from edgellm.ir import Graph, Module, Node, Value, evaluate
 from edgellm.kernels.loader import arguments_of
 from edgellm.memory import Layout
+from edgellm.passes.profiles import networks_of
 from edgellm.runtime.device import Device
 from edgellm.session import Observer
 
@@ -17,7 +18,7 @@ class Executor:
     def __init__(self, device: Device, programs: Mapping[str, Graph], layouts: Mapping[str, Layout]) -> None:
         self.device, self.programs, self.layouts = device, programs, layouts
         steps = [(node, graph) for graph in programs.values() for node in graph.nodes]
-        networks = dict.fromkeys(node.attrs["graph"] for node, _ in steps if node.op == "engine")
+        networks = networks_of(Module(dict(programs)))
         self.engines = {network: device.load_engine(network) for network in networks}
         counters = [evaluate(node.attrs["launch"].counters, g.largest) for node, g in steps if node.op == "kernel"]
         self.arena = device.allocate(max(layout.size for layout in layouts.values()))
@@ -48,7 +49,10 @@ class Executor:
         for node in graph.nodes if only is None else only:
             operands, results = addresses(node.operands), addresses(node.outputs)
             if node.op == "engine":
-                self.device.enqueue(self.engines[node.attrs["graph"]], sizes, operands + results, self.workspace)
+                full = "full" in node.attrs and graph.largest.items() <= sizes.items()
+                self.device.enqueue(
+                    self.engines[node.attrs["full" if full else "graph"]], sizes, operands + results, self.workspace
+                )
             elif node.op == "store":
                 self.device.copy(operands[0], operands[1], node.output.type.nbytes(sizes))
             elif node.op == "kernel":
