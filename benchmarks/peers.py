@@ -1,5 +1,6 @@
 """The other ways to run the same shapes, each in the fastest setting that we know."""
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,8 +29,16 @@ def static_cache() -> dict[str, Any]:
 
 
 def transformers_generate(model: Any, prompt: torch.Tensor, most: int) -> Generate:
+    # A sliding cache counts in a Python int, on which the step would otherwise be specialised and compiled again.
+    torch.compiler.config.dynamic_sources = ".*cumulative_length_int"
     settings = static_cache() | {"max_cache_len": prompt.shape[1] + most}
     return lambda count: model.generate(prompt, max_new_tokens=count, **settings).tolist()
+
+
+def captured(work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        work()
+    return graph
 
 
 def bare_graph(model: Any, prompt: torch.Tensor, most: int) -> Generate:
@@ -39,15 +48,18 @@ def bare_graph(model: Any, prompt: torch.Tensor, most: int) -> Generate:
     def step(tokens: torch.Tensor) -> None:
         token.copy_(model(tokens, past_key_values=cache, use_cache=True, logits_to_keep=1).logits.argmax(-1))
 
-    fast, graph = torch.compile(step, options=TUNED), torch.cuda.CUDAGraph()
-    step(prompt)
-    fast(token)
-    with torch.cuda.graph(graph):
-        fast(token)
-
-    def generate(count: int) -> object:
+    def prefill() -> None:
         cache.reset()
         step(prompt)
+
+    fast = torch.compile(step, options=TUNED)
+    prefill()
+    fast(token)
+    prefill()  # a sliding cache's count must be the one that was compiled for
+    graph = captured(lambda: fast(token))
+
+    def generate(count: int) -> object:
+        prefill()
         for _ in range(count - 1):
             graph.replay()
         return token.tolist()
@@ -66,6 +78,8 @@ class _LastLogits(torch.nn.Module):
 
 def torch_tensorrt_prefill(shape: str, prompt: torch.Tensor) -> Callable[[], object]:
     """It keeps no cache, so it can give the first token alone. It takes float16 and eager attention."""
+    # It probes for this optional module, which in TensorRT-RTX 1.4 exists but cannot be imported.
+    sys.modules["tensorrt.plugin"] = None
     import torch_tensorrt
 
     program = torch.export.export(_LastLogits(stock(shape, attn_implementation="eager").half()), (prompt,))

@@ -12,9 +12,9 @@ from xml.sax.saxutils import escape
 
 Records = dict[str, dict[str, Any]]
 PEERS = {
-    "test_no_kernels[{}]": '`kernels="none"`',
-    "test_peer[bare_graph-{}]": "Bare CUDA graph",
-    "test_peer[transformers_generate-{}]": "transformers",
+    "test_no_kernels[{name}]": '`kernels="none"`',
+    "test_peer[bare_graph-{shape}]": "Bare CUDA graph",
+    "test_peer[transformers_generate-{shape}]": "transformers",
 }
 
 
@@ -38,7 +38,8 @@ def tables(records: Records) -> Iterator[str]:
     yield "|---" * (4 + len(PEERS)) + "|"
     for name, own in decoders.items():
         ours = milliseconds(own), f"{own['share_of_ceiling']:.1%}", milliseconds(own, "first_token_seconds")
-        yield row(name, *ours, *(milliseconds(records.get(peer.format(name))) for peer in PEERS))
+        keys = {"name": name, "shape": Path(own["source"]).name}
+        yield row(name, *ours, *(milliseconds(records.get(peer.format(**keys))) for peer in PEERS))
     yield "\n| Case | Result |\n|---|---|"
     for name, own in decoders.items():
         if batch := own.get("max_batch"):

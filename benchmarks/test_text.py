@@ -2,6 +2,7 @@
 
 import timeit
 from dataclasses import asdict, replace
+from importlib.util import find_spec
 
 import peers
 import pytest
@@ -19,7 +20,7 @@ CASES = {
     "qwen3.5-27b-nvfp4": ("qwen3.5-27b", LONG | {"quantize": "nvfp4", "speculate": 3, "vision": False}, 512),
     "gemma-4-31b": ("gemma-4-31b", {"max_context": 8448}, 8192),
 }
-FLOAT_CASES = [name for name, (_, options, _) in CASES.items() if "quantize" not in options]
+PROMPTS = {shape: context for shape, _, context in CASES.values()}
 
 
 def warm(model, case):
@@ -63,22 +64,23 @@ def test_no_kernels(benchmark, compiled, ceiling, name):
     timed(benchmark, compiled(shape, **options | plain), Case(context, 32), ceiling)
 
 
-@pytest.mark.parametrize("name", FLOAT_CASES)
+@pytest.mark.parametrize("shape", PROMPTS)
 @pytest.mark.parametrize("peer", ["transformers_generate", "bare_graph"])
-def test_peer(benchmark, peer, name):
-    shape, _, context = CASES[name]
-    count, prompt = Case().new_tokens, torch.randint(1000, (1, context), device="cuda")
+def test_peer(benchmark, peer, shape):
+    """In bfloat16, which is also the peer of a low-bit case: transformers has no such kernels of its own."""
+    prompt = torch.randint(1000, (1, PROMPTS[shape]), device="cuda")
+    count = 32 if shape == "gemma-4-31b" else Case().new_tokens  # a sliding cache needs a graph for each position
     with torch.no_grad():
         generate = getattr(peers, peer)(peers.stock(shape), prompt, count)
-        generate(8), generate(8)
+        generate(count), generate(count)
         benchmark.pedantic(generate, (count,), rounds=3)
         first = min(timeit.repeat(lambda: generate(1), number=1, repeat=3))
     step = (benchmark.stats["median"] - first) / (count - 1)
     benchmark.extra_info |= {"step_seconds": step, "first_token_seconds": first}
 
 
+@pytest.mark.skipif(not find_spec("torch_tensorrt"), reason="needs the peers extra")
 def test_torch_tensorrt_prefill(benchmark):
-    pytest.importorskip("torch_tensorrt")
     with torch.no_grad():
         run = peers.torch_tensorrt_prefill("qwen3-0.6b", torch.randint(1000, (1, 512), device="cuda"))
         benchmark.pedantic(run, rounds=20, warmup_rounds=3)
