@@ -60,7 +60,7 @@ class CompiledModule:
             tensors = tree_map_only(Tensor, partial(_as_float, self.manifest.dtype), tensors)
         sizes = self.program.sizes_of(tensors)
         with self._lock, self.program.counting_memory(sizes):
-            self.program.start()
+            self.program.start()  # with no GPU, this refuses before a weight is moved
             weights = {name: self._weight(name, self.program.device) for name in self._types}
             return self._unflatten(self.program(tensors, weights, sizes))
 
@@ -86,20 +86,14 @@ class CompiledModule:
     def _current(self, name: str, device: torch.device) -> Tensor:
         """Unlike `_weight`, this keeps no copy."""
         original = self._fetch[name]()
-        held, stamp, own = self._copies.get(name, (None, None, original))
-        x = (
-            own
-            if held is original and stamp == _stamp(original) and name in self.signature.written_weights
-            else original
-        )
-        return x.detach().to(device, torch_dtype(self._types[name].dtype))
+        own = self._copy_of(name, original) if name in self.signature.written_weights else None
+        return (original if own is None else own).detach().to(device, torch_dtype(self._types[name].dtype))
 
     def _weight(self, name: str, device: torch.device) -> Tensor:
         """The module's own tensor if it is fit to use; otherwise a copy, made again whenever the tensor changes."""
         original, value = self._fetch[name](), self._types[name]
-        held = self._copies.get(name)
-        if held and held[0] is original and held[1] == _stamp(original):
-            return held[2]
+        if (own := self._copy_of(name, original)) is not None:
+            return own
         if original.shape != value.shape:
             raise EdgeLLMError(f"{name} has changed shape since the module was compiled. Compile it again.")
         x = placed(original.detach(), device, torch_dtype(value.dtype))
@@ -107,6 +101,11 @@ class CompiledModule:
             x = x.clone()
         self._copies[name] = (original, _stamp(original), x)
         return x
+
+    def _copy_of(self, name: str, original: Tensor) -> Tensor | None:
+        """None if there is none, or `original` has changed since."""
+        held = self._copies.get(name)
+        return held[2] if held and held[0] is original and held[1] == _stamp(original) else None
 
 
 def _stamp(x: Tensor) -> tuple[int, int]:
