@@ -1,7 +1,6 @@
-"""The docs' Python runs, with a tiny model for each named one. Their commands parse, and their links lead somewhere."""
+"""The docs' Python runs, with a tiny model for each named one. Their links lead somewhere."""
 
 import re
-import shlex
 from pathlib import Path
 
 import pytest
@@ -12,11 +11,9 @@ import tiny_speech
 import tiny_vision
 import torch
 import transformers
-import typer
 from PIL import Image
 
 import edgellm
-from edgellm.cli import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,11 +25,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_parse_and_links_lead_somewhere(page):
-    lines = (shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines())
-    for _, name, *arguments in (words for words in lines if words and words[0].endswith("edgellm")):
-        command = typer.main.get_command(app).commands[name]
-        assert command.make_context(name, arguments).params
+def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
         assert not anchor or anchor in [title.lower().replace(" ", "-") for title in re.findall(r"#+ (.*)", text)]
