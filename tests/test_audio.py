@@ -28,12 +28,12 @@ def read(audio, sample_rate=None):
     return np.concatenate(list(open_audio(audio, sample_rate).chunks(RATE)))
 
 
-def write(path, codec, rate, layout):
+def write(path, codec, rate, layout, gain=1):
     import av  # a GPU host may lack it, and still collects this file
 
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate, layout=layout)
-        frame = av.AudioFrame.from_ndarray(np.tile(tone(rate), (stream.layout.nb_channels, 1)), "fltp", layout)
+        frame = av.AudioFrame.from_ndarray(np.tile(gain * tone(rate), (stream.layout.nb_channels, 1)), "fltp", layout)
         frame.sample_rate = rate
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return path
@@ -58,6 +58,23 @@ def test_each_format_gives_the_same_tone(tmp_path, name, codec, rate, layout):
     middle = samples[RATE // 4 : 3 * RATE // 4]
     assert 2 * np.abs(np.fft.rfft(middle)).argmax() == 440
     assert middle.std() == pytest.approx(tone(RATE).std(), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda wav: wav[:12] + b"JUNK\3\0\0\0abc\0" + wav[12:],
+        lambda wav: wav + b"LIST\x12\0\0\0INFOINAM\6\0\0\0caf\xe9\0\0",
+        lambda wav: wav[:40] + b"\xff" * 4 + wav[44:],
+        lambda wav: wav[:40] + bytes(4) + wav[44:],
+    ],
+    ids=["an odd chunk first", "a Latin-1 title last", "written to a pipe", "never closed"],
+)
+def test_a_wav_file_as_recorders_leave_it(tmp_path, change):
+    speech.write_wav(path := tmp_path / "a.wav", tone(RATE))
+    expected = read(path)
+    path.write_bytes(change(path.read_bytes()))
+    assert np.array_equal(read(path), expected)
 
 
 @pytest.mark.parametrize(
@@ -86,6 +103,7 @@ def test_bad_audio_is_refused_with_its_cause(tmp_path, monkeypatch):
         (tmp_path / "header.wav", "holds no samples"),
         (np.array([0, np.nan]), "NaN"),
         (tone(RATE) * 2**15, "Scale it"),
+        (write(tmp_path / "unscaled.wav", "pcm_f32le", RATE, "mono", 2**15), "unscaled.wav reaches 16384"),
         (None, "Audio is a path, or an array"),
     ]
     for audio, message in cases:

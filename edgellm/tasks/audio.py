@@ -61,7 +61,11 @@ class AudioFile:
             ):
                 if not container.streams.audio:
                     raise AudioError(f"{self.path} has no audio stream. {FORMATS}")
-                yield from _checked(_mono(self._frames(container), rate), str(self.path))
+                floats = container.streams.audio[0].codec_context.name.startswith("pcm_f")
+                for chunk in _checked(_mono(self._frames(container), rate), str(self.path)):
+                    if floats:
+                        _check_scale(chunk, str(self.path))
+                    yield chunk
         except (av.FFmpegError, OSError, ValueError) as error:
             raise AudioError(f"Cannot decode {self.path} ({_reason(error)}). {FORMATS}") from error
 
@@ -124,13 +128,18 @@ class AudioArray:
         return resample(_checked(parts, "The audio"), int(self.rate or rate), rate)
 
     def _scaled(self, part: NDArray[Any]) -> Samples:
-        if part.dtype.kind == "f" and LOUDEST < (peak := np.abs(part).max()) < np.inf:
-            raise AudioError(f"The audio reaches {peak:g}, but floats run from -1 to 1. Scale it, or pass integer PCM.")
+        if part.dtype.kind == "f":
+            _check_scale(part, "The audio")
         mono: Samples = part.mean(axis=1, dtype=np.float32)
         if part.dtype.kind != "f":
             mono /= 2.0 ** (8 * part.itemsize - 1)
             mono -= part.dtype.kind == "u"
         return mono
+
+
+def _check_scale(floats: NDArray[Any], name: str) -> None:
+    if LOUDEST < (peak := np.abs(floats).max(initial=0)) < np.inf:
+        raise AudioError(f"{name} reaches {peak:g}, but floats run from -1 to 1. Scale it, or give integer PCM.")
 
 
 def _checked(chunks: Iterable[Samples], name: str) -> Iterator[Samples]:
