@@ -78,9 +78,9 @@ class Manifest:
 class Bundle:
     def __init__(self, path: Path) -> None:
         self.path = path
-        if not (path / MANIFEST).is_file():
-            raise BundleError(f"{path} is not a bundle: it has no {MANIFEST}. Make one with `edgellm export`.")
         with self._reading(MANIFEST):
+            if not (path / MANIFEST).is_file():
+                raise BundleError(f"{path} is not a bundle: it has no {MANIFEST}. Make one with `edgellm export`.")
             data = json.loads((path / MANIFEST).read_bytes())
             if (version := data.pop("edgellm_format")) > FORMAT:
                 raise BundleError(f"{path} has format {version}, and this edgellm reads up to {FORMAT}. Upgrade it.")
@@ -110,14 +110,17 @@ class Bundle:
         return {value.name: stored[value.name] if value.name in stored else random_weight(value) for value in wanted}
 
     def copy_to(self, path: Path) -> None:
-        """Only the bundle's own files, and not their modes: a copy of a read-only bundle can be replaced."""
         if self.path in path.expanduser().resolve().parents:
             raise BundleError(f"{path} is inside the bundle itself. Choose another folder.")
         with replacing(path) as folder:
-            for part in (self.path / name for name in PARTS):
-                for file in filter(Path.is_file, [part, *part.rglob("*")]):
-                    (copy := folder / file.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(file, copy)
+            self.copy_parts(PARTS, folder)
+
+    def copy_parts(self, names: Iterable[str], folder: Path) -> None:
+        """Those that it has, without their modes: a copy of a read-only bundle can be replaced."""
+        for part in (self.path / name for name in names):
+            for file in filter(Path.is_file, [part, *part.rglob("*")]):
+                (copy := folder / file.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
 
     def _check(self, part: str, data: bytes) -> None:
         if self.manifest.digests and self.manifest.digests[part] != _digest(data):  # format 1 has none

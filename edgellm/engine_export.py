@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,14 +22,18 @@ def export_engine(
 ) -> dict[str, Any]:
     """A standalone engine, by way of a bundle unless `model` is one. Returns its description."""
     check_standalone(where, options.link, bool(options.quantize), options.speculate)
+    chosen = replace(options, link="auto") != Options()
     if isinstance(model, str | os.PathLike) and ((folder := Path(model).expanduser()) / bundle.MANIFEST).exists():
-        if replace(options, link="auto") != Options():
+        if chosen:
             raise EdgeLLMError(f"{model} is compiled already, so only the target and the link can be chosen.")
         if folder.resolve() == path.expanduser().resolve():
             raise EdgeLLMError(f"The engine would replace its own bundle, {model}. Choose another folder.")
         return write_standalone(bundle.Bundle(folder), where, options.link, path, progress)
     with private_folder() as folder:
         if callable(save := getattr(model, "save", None)):
+            if chosen:
+                message = "The model is compiled already, so only the target and the link apply to its engine."
+                logging.getLogger("edgellm").warning(message)
             save(folder)
         else:
             from edgellm.pipeline import export  # imports torch

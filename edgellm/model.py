@@ -7,18 +7,18 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgellm.artifacts import Artifacts, cache_folder, private_folder
-from edgellm.bundle import TOKENIZER, Bundle
+from edgellm.bundle import MANIFEST, TOKENIZER, Bundle
 from edgellm.destination import Destination
 from edgellm.driver import require_gpu
 from edgellm.errors import BundleError, EdgeLLMError, OutOfMemoryError
@@ -181,14 +181,24 @@ class Model:
                 f"{amount(gpu.memory)}. Close other programs, or compile with a smaller max_context or max_batch."
             ) from error
 
+    def _defaults(self, known: Sequence[str]) -> dict[str, Any]:
+        """A fresh seed, and the manifest's settings, which its owner may have edited."""
+        try:
+            check_names("setting", self.manifest.generation, known)
+        except EdgeLLMError as error:
+            raise BundleError(f'{error} Mend "generation" in {self.bundle.path / MANIFEST}.') from None
+        return {"seed": secrets.randbits(64), **self.manifest.generation}
+
     def _prepare(
         self, prompts: Sequence[Prompt], max_new_tokens: int | None, given: dict[str, Any]
     ) -> tuple[list[Request], Sampling]:
         check_names("setting", given, SETTINGS)
-        settings = {"seed": secrets.randbits(64), **self.manifest.generation}
+        settings = self._defaults([name for name in SETTINGS if name != "max_new_tokens"])
         settings |= {name: value for name, value in given.items() if value is not None}
-        raw, stop, stop_tokens = settings.pop("raw", False), settings.pop("stop", ()), settings.pop("stop_tokens")
-        stops = [stop] if isinstance(stop, str) else list(stop)
+        raw = settings.pop("raw", False)
+        stops, stop_tokens = _several(settings.pop("stop", ())), _several(settings.pop("stop_tokens", ()))
+        if wrong := [token for token in stop_tokens if not isinstance(token, SupportsIndex | None)]:
+            raise EdgeLLMError(f"stop_tokens takes token ids, not {wrong[0]!r}. For text, use stop.")
         if not all(isinstance(text, str) and text for text in stops) or (stops and self.tokenizer is None):
             raise EdgeLLMError(
                 "stop takes strings that are not empty, and needs a tokenizer. For ids, use stop_tokens."
@@ -205,6 +215,11 @@ class Model:
         )
         ids = images.tokens if images else encode(prompt, self.tokenizer, raw) if needs_tokenizer(prompt) else prompt
         return Request(check_tokens(ids, self.vocabulary, limits.context), limits, self.tokenizer, images)
+
+
+def _several(value: Any) -> list[Any]:
+    """For a setting that takes one thing or a list of them."""
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
 
 
 def model_of(bundle: Bundle, device: str) -> Model:

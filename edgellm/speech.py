@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import secrets
 import wave
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -113,12 +112,15 @@ class SpeechModel(Model):
             raise EdgeLLMError("Voice cloning is not supported. Choose one of the checkpoint's speakers.")
         check_names("setting", given, ("instruct", *SETTINGS))
         greedy = {"subtalker_temperature": 0} if given.get("temperature") == 0 else {}
-        settings = {"seed": secrets.randbits(64), **self.manifest.generation, **greedy, **given}
+        settings = {"max_new_tokens": context} | self._defaults(SETTINGS) | greedy | given
         check_integer("max_new_tokens", settings["max_new_tokens"], 2, 2**63)
         limit = settings.get("max_frames", settings["max_new_tokens"] - 1)  # the makers make no frame of the last token
         check_integer("max_frames", limit, 1, 2**63)
-        talker = Sampling(**{name: settings[name] for name in (*CHOICE, "repetition_penalty", "seed")})
-        predictor = Sampling(**{name: settings[f"subtalker_{name}"] for name in CHOICE}, seed=talker.seed)
+        talker = Sampling(
+            **{name: settings[name] for name in settings.keys() & (*CHOICE, "repetition_penalty", "seed")}
+        )
+        own = {name.removeprefix("subtalker_"): value for name, value in settings.items() if "subtalker_" in name}
+        predictor = Sampling(**own, seed=talker.seed)
         script = self.voices.script(text, speaker, language, instruct, self.tokenizer, context)
         return Utterance(script, talker, predictor, min(limit, context - len(script)))
 

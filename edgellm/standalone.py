@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import shutil
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -79,8 +78,7 @@ def write_standalone(
         if not manifest.signature:
             description |= {"context": manifest.context, "generation": manifest.generation}
         (folder / DESCRIPTION).write_text(json.dumps(description, indent=1))
-        if (stored.path / TOKENIZER).is_dir():
-            shutil.copytree(stored.path / TOKENIZER, folder / TOKENIZER)
+        stored.copy_parts([TOKENIZER], folder)
     return description
 
 

@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 import tiny
 from damage import flip_a_bit, lines
+from kinds import bundle_of
 from safetensors.numpy import load_file, save_file
 
 import edgellm
@@ -162,6 +163,48 @@ def test_a_description_that_parses_but_has_changed_is_refused(copy, name, old, n
     (copy / name).write_text((copy / name).read_text().replace(old, new))
     with pytest.raises(EdgeLLMError, match=f"{name} is damaged"):
         edgellm.load(copy, "cpu")
+
+
+def with_defaults(folder, **generation):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    (folder / "manifest.json").write_text(json.dumps(manifest | {"generation": generation}))
+    return edgellm.load(folder, "cpu")
+
+
+def test_the_defaults_in_a_manifest_may_be_edited(copy):
+    greedy = edgellm.load(copy, "cpu").generate([1, 2], 3, temperature=0).tokens
+    assert with_defaults(copy).generate([1, 2], 3).tokens == greedy
+    assert with_defaults(copy, stop_tokens=greedy[0]).generate([1, 2], 3).tokens == greedy[:1]
+    with pytest.raises(EdgeLLMError, match=r"Unknown setting 'do_sample'.*Mend .*manifest\.json"):
+        with_defaults(copy, do_sample=True).generate([1, 2], 3)
+    with pytest.raises(EdgeLLMError, match="takes token ids, not '</s>'"):
+        with_defaults(copy, stop_tokens=["</s>"]).generate([1, 2], 3)
+
+
+@pytest.mark.xdist_group("tiny-speech")
+def test_so_may_those_of_a_model_that_speaks(tmp_path):
+    folder = shutil.copytree(bundle_of("speech"), tmp_path / "bundle")
+    greedy = edgellm.load(folder, "cpu").speak("Hi.", temperature=0, repetition_penalty=1, max_frames=2).codes
+    assert np.array_equal(with_defaults(folder, max_frames=2).speak("Hi.").codes, greedy)
+    with pytest.raises(EdgeLLMError, match=r"Unknown setting 'speed'.*Mend .*manifest\.json"):
+        with_defaults(folder, speed=2).speak("Hi.")
+
+
+def test_an_engine_of_a_read_only_bundle_can_be_replaced(copy, tmp_path, monkeypatch):
+    monkeypatch.setattr("edgellm.standalone.build_apart", lambda *_: b"engine")
+    for path in copy.rglob("*"):
+        path.chmod(0o555 if path.is_dir() else 0o444)
+    edgellm.export_engine(copy, tmp_path / "out", "sm120")
+    assert contents(tmp_path / "out/tokenizer") == contents(copy / "tokenizer")
+    assert all(path.stat().st_mode & 0o200 for path in (tmp_path / "out").rglob("*"))
+
+
+def test_options_that_come_too_late_for_an_engine_are_reported(bundle, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("edgellm.standalone.build_apart", lambda *_: b"engine")
+    with pytest.raises(EdgeLLMError, match="compiled already"):
+        edgellm.export_engine(bundle, tmp_path, "sm120", max_context=8)
+    assert edgellm.export_engine(edgellm.load(bundle, "cpu"), tmp_path, "sm120", max_context=8)["context"] == 96
+    assert ["compiled already" in line for line in lines(caplog)] == [True]
 
 
 def test_weights_that_another_program_wrote_are_taken_with_a_warning_if_they_fit(copy, caplog):
