@@ -12,7 +12,7 @@ from edgellm.ir import Graph
 from edgellm.lowering.build import engine_key
 from edgellm.lowering.library import TensorRT, find_tensorrt
 from edgellm.lowering.worker import build_apart
-from edgellm.options import DEVICES, check_choice
+from edgellm.options import DEVICES, USE_CPU, check_choice
 from edgellm.targets import Target, jetpack_level, parse_target
 
 
@@ -50,9 +50,7 @@ def find_destination(target: str, jetpack: str | None = None, device: str = "cud
         if device == "cpu" and not gpu:
             target = "sm110"  # the reference runs the portable IR, which is the same for every target
         else:
-            way_out = (
-                'To compile for another machine, name its target, such as "sm110"; to run here, pass device="cpu".'
-            )
+            way_out = f'To compile for another machine, name its target, such as "thor" (--target thor). {USE_CPU}'
             target = require_gpu(way_out).target.name
     chosen = parse_target(target)
     if not gpu or gpu.sm != chosen.sm:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 
 from edgellm.errors import EdgeLLMError
 
@@ -63,7 +65,7 @@ class Options:
             raise EdgeLLMError(f"vision must be True, False or None, not {self.vision!r}.")
         if self.max_image_tokens is not None:
             check_integer("max_image_tokens", self.max_image_tokens, 4, MAX_IMAGE_TOKENS)
-        if self.memory is not None and not self.memory > 0:
+        if self.memory is not None and not (isinstance(self.memory, Real) and 0 < float(self.memory) < math.inf):
             raise EdgeLLMError(f"memory must be a positive number of GiB, not {self.memory!r}.")
 
 

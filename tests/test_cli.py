@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -126,6 +127,30 @@ def test_doctor(cli):
     report = json.loads(cli("doctor", "--json").out)
     assert report["tensorrt"]["detail"].startswith("TensorRT")
     assert report["nvrtc"]["ok"]
+
+
+@pytest.mark.parametrize("command", [["run", "--device", "cpu"], ["inspect"], ["speak", "model", "hi", "-o"]], ids=str)
+def test_a_path_that_the_system_rejects_is_a_refusal(cli, command):
+    assert "File name too long" in cli(*command, "word " * 80, status=2).err
+
+
+@pytest.mark.parametrize("memory", ["inf", "nan", "0"])
+def test_memory_is_a_positive_number(cli, checkpoint, memory):
+    assert "positive number of GiB" in cli("check", checkpoint, "--target", "thor", "--memory", memory, status=2).err
+
+
+@pytest.mark.parametrize("more", [[], ["--standalone"]])
+def test_export_leaves_a_folder_of_other_files_alone(cli, checkpoint, bundle, tmp_path, more):
+    (tmp_path / "notes.txt").write_text("mine")
+    printed = cli("export", bundle if more else checkpoint, *more, "--target", "sm120", "-o", tmp_path, status=2)
+    assert "is not a bundle, so it will not be replaced" in printed.err
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("notes.txt", "mine")]
+
+
+def test_ctrl_c_during_an_export_prints_no_traceback_and_leaves_nothing(cli, checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr("edgellm.pipeline.analyse", lambda *_: signal.default_int_handler(signal.SIGINT, None))
+    assert cli("export", checkpoint, "--target", "thor", "-o", tmp_path / "out", status=130).err.strip() == ""
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_refusal_is_one_line_and_leaves_nothing(checkpoint, tmp_path):

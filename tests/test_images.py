@@ -163,6 +163,11 @@ def test_a_bad_image_is_refused_with_its_cause(cause, settings):
         encode_images([{"role": "user", "content": [REFUSED[cause]]}], TOKENIZER, settings, 100)
 
 
+def test_text_beside_an_image_must_be_utf_8(settings):
+    with pytest.raises(EdgeLLMError, match="not valid UTF-8"):
+        encode_images(messages(PICTURE, "caf\udce9"), TOKENIZER, settings, 100)
+
+
 def test_a_url_is_refused_and_not_fetched(settings):
     with socket.create_server(("127.0.0.1", 0)) as server:
         part = {"type": "image", "url": f"http://127.0.0.1:{server.getsockname()[1]}/cat.png"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import typer
 
@@ -39,5 +40,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         with explaining_no_torch():
             app(arguments, prog_name="edgellm")
     except EdgeLLMError as error:
-        print(f"edgellm: {error}", file=sys.stderr)
-        sys.exit(2)
+        _refuse(str(error))
+    except OSError as error:  # even asking whether a path exists can fail
+        if error.filename is None:
+            raise
+        _refuse(f"Cannot use {error.filename}: {error.strerror}. Check the path.")
+
+
+def _refuse(message: str) -> NoReturn:
+    print(f"edgellm: {message}", file=sys.stderr)
+    sys.exit(2)
