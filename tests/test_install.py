@@ -120,15 +120,35 @@ def test_what_needs_torch_says_so(lean, bundle, checkpoint, tmp_path):
     assert "EdgeLLMError: torch is not" in run(lean / "bin/python", "-c", script, cwd=tmp_path, status=1).stderr
 
 
-@slow
-def test_real_installs_from_a_git_url(checkpoint, tmp_path):
-    """The lean steps of docs/jetson.md, and then the full install, which exports what the lean one runs."""
+@pytest.fixture
+def url(tmp_path):
+    """Of a git repository that holds the source."""
+    if not shutil.which("git"):
+        pytest.skip("no git")
     source = copy_of_the_source(tmp_path / "source")
     for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
         run("git", *command.split(), cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+def test_an_install_from_a_git_url_compiles_and_answers(url, checkpoint, bundle, tmp_path):
+    """It borrows this environment's other packages."""
+    offline = "--no-deps", "--no-build-isolation", "--no-index"
+    run(sys.executable, "-m", "pip", "install", *offline, "--target", "site", url, cwd=tmp_path)
+    there = {"cwd": tmp_path, "PYTHONPATH": str(tmp_path / "site")}
+    found = run(sys.executable, "-c", "import edgellm; print(edgellm.__file__)", **there).stdout
+    assert found == f"{tmp_path}/site/edgellm/__init__.py\n"
+    flags = "--target", "sm120", "--device", "cpu", "--max-context", 32, "--max-new-tokens", 6
+    done = run(tmp_path / "site/bin/edgellm", "run", checkpoint, PROMPT, *flags, **there)
+    assert done.stdout == edgellm.load(bundle, "cpu").generate(PROMPT, 6).text + "\n"
+
+
+@slow
+def test_real_installs_from_a_git_url(url, checkpoint, tmp_path):
+    """The lean steps of docs/jetson.md, and then the full install, which exports what the lean one runs."""
     for name in ("lean", "full"):
         venv.create(tmp_path / name, with_pip=True)
-    url, versions = f"git+{source.as_uri()}", [f"{n}=={metadata.version(n)}" for n in ("torch", "tensorrt-rtx")]
+    versions = [f"{n}=={metadata.version(n)}" for n in ("torch", "tensorrt-rtx")]
     run("lean/bin/pip", "install", "-r", ROOT / "requirements-lean.txt", versions[1], cwd=tmp_path)
     run("lean/bin/pip", "install", "--no-deps", url, cwd=tmp_path)
     run("full/bin/pip", "install", url, *(version.partition("+")[0] for version in versions), cwd=tmp_path)
