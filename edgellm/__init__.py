@@ -94,8 +94,9 @@ def compile(
 def load(path: str | os.PathLike[str], device: str = "cuda") -> Any:
     """Open a bundle on the GPU, building any engine that it lacks, or with `device="cpu"` on the reference."""
     from edgellm.bundle import Bundle
+    from edgellm.paths import user_path
 
-    bundle = Bundle(Path(path).expanduser().resolve())
+    bundle = Bundle(user_path(path).resolve())
     loaded: Any
     if bundle.manifest.signature:
         from edgellm.modules.compiled import load_module

@@ -22,6 +22,7 @@ from edgellm.folders import scratch, swap
 from edgellm.ir import Module, Value
 from edgellm.ir.serialize import from_json, to_json
 from edgellm.noise import random_weight
+from edgellm.paths import user_path
 
 FORMAT = 2
 MANIFEST, IR, WEIGHTS, TOKENIZER = "manifest.json", "ir.json", "weights.safetensors", "tokenizer"
@@ -110,7 +111,7 @@ class Bundle:
         return {value.name: stored[value.name] if value.name in stored else random_weight(value) for value in wanted}
 
     def copy_to(self, path: Path) -> None:
-        if self.path in path.expanduser().resolve().parents:
+        if self.path in user_path(path).resolve().parents:
             raise BundleError(f"{path} is inside the bundle itself. Choose another folder.")
         with replacing(path) as folder:
             self.copy_parts(PARTS, folder)
@@ -171,7 +172,7 @@ def _own_files(path: Path) -> set[str]:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """An empty folder that becomes `path` if the block ends well. Otherwise `path` stays as it was."""
-    path = path.expanduser().resolve()
+    path = user_path(path).resolve()
 
     def check() -> None:
         if path.exists() and not (path.is_dir() and (_own_files(path) or not any(path.iterdir()))):

@@ -14,6 +14,7 @@ from edgellm.artifacts import private_folder
 from edgellm.destination import Destination
 from edgellm.errors import EdgeLLMError
 from edgellm.options import Options
+from edgellm.paths import user_path
 from edgellm.standalone import check_standalone, write_standalone
 
 
@@ -23,10 +24,10 @@ def export_engine(
     """A standalone engine, by way of a bundle unless `model` is one. Returns its description."""
     check_standalone(where, options.link, bool(options.quantize), options.speculate)
     chosen = replace(options, link="auto") != Options()
-    if isinstance(model, str | os.PathLike) and ((folder := Path(model).expanduser()) / bundle.MANIFEST).exists():
+    if isinstance(model, str | os.PathLike) and ((folder := user_path(model)) / bundle.MANIFEST).exists():
         if chosen:
             raise EdgeLLMError(f"{model} is compiled already, so only the target and the link can be chosen.")
-        if folder.resolve() == path.expanduser().resolve():
+        if folder.resolve() == user_path(path).resolve():
             raise EdgeLLMError(f"The engine would replace its own bundle, {model}. Choose another folder.")
         return write_standalone(bundle.Bundle(folder), where, options.link, path, progress)
     with private_folder() as folder:

@@ -25,6 +25,7 @@ from edgellm.errors import BundleError, EdgeLLMError, OutOfMemoryError
 from edgellm.machine import Machine
 from edgellm.memory import amount
 from edgellm.options import DEVICES, USE_CPU, Options, check_choice, check_integer, check_names
+from edgellm.paths import user_path
 from edgellm.plan import Plan
 from edgellm.runtime.device import Device
 from edgellm.runtime.machine import GpuMachine
@@ -239,7 +240,7 @@ def check_device(device: str) -> None:
 
 
 def load_language_model(path: Path, device: str) -> Model:
-    bundle = Bundle(path.expanduser().resolve())
+    bundle = Bundle(user_path(path).resolve())
     if bundle.manifest.signature:
         raise EdgeLLMError(f"{path} holds a plain module, not a language model. Call it from Python with edgellm.load.")
     model = model_of(bundle, device)

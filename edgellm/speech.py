@@ -7,7 +7,6 @@ import wave
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,6 +15,7 @@ from numpy.typing import NDArray
 from edgellm.errors import EdgeLLMError
 from edgellm.model import Model
 from edgellm.options import check_integer, check_names
+from edgellm.paths import user_path
 from edgellm.sampling import Sampling
 from edgellm.tasks.script import Script, Voices
 from edgellm.tasks.speak import Speaker
@@ -38,7 +38,7 @@ class Speech:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a WAV file of 16 bits."""
         try:
-            with Path(path).expanduser().open("wb") as file, wave.open(file, "wb") as sound:
+            with user_path(path).open("wb") as file, wave.open(file, "wb") as sound:
                 sound.setparams((1, 2, self.rate, len(self.samples), "NONE", ""))
                 sound.writeframes(np.rint(self.samples * 32767).astype(np.int16).tobytes())
         except OSError as error:

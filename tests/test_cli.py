@@ -117,6 +117,22 @@ def test_verify_names_the_first_layer_that_differs(cli, bundle, tmp_path):
     assert "first in model.layers.1." in cli("verify", folder, "--device", "cpu", status=1).out
 
 
+def test_verify_writes_an_error_that_is_not_a_number_as_null(cli, bundle, tmp_path):
+    folder = shutil.copytree(bundle, tmp_path / "bundle")
+    weights = {name: tensor.clone() for name, tensor in load_file(folder / "weights.safetensors").items()}
+    weights["model.layers.1.mlp.down_proj.weight"] *= float("nan")
+    save_file(weights, folder / "weights.safetensors")
+    report = json.loads(cli("verify", folder, "--device", "cpu", "--json", status=1).out, parse_constant=pytest.fail)
+    assert None in [each["error"] for each in report["comparisons"]]
+
+
+def test_a_name_that_starts_with_a_tilde_and_names_no_user_is_a_path(cli_json, bundle, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(bundle, "~old copy")
+    assert cli_json("inspect", "~old copy")["target"] == "sm120"
+    assert edgellm.load("~old copy", "cpu").vocabulary == 256
+
+
 def test_verify_tells_a_bad_checkpoint_from_a_bad_compile(cli, bundle):
     report = json.loads(cli("verify", bundle, "--device", "cpu", "--json", status=1).out)
     assert report["first_difference"] is None

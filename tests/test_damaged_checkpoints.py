@@ -16,6 +16,7 @@ import tiny_vision
 import torch
 from test_checkpoints import as_pickles, compiled, edit_config, edit_weights, folder  # noqa: F401 (a fixture)
 
+import edgellm
 from edgellm import EdgeLLMError, options
 from edgellm.frontend.source import Source
 
@@ -37,6 +38,21 @@ def capped(monkeypatch):
     for kind, limits in before.items():
         resource.setrlimit(kind, limits)
     signal.signal(signal.SIGXCPU, handler)
+
+
+@pytest.fixture(scope="module")
+def plain():
+    rows = torch.export.Dim("rows", min=1, max=64)
+    return edgellm.compile(
+        torch.nn.Linear(8, 8), "sm120", example_inputs=torch.ones(4, 8), dynamic_shapes=({0: rows},), device="cpu"
+    )
+
+
+def test_inputs_past_their_limits_are_refused_under_the_caps_too(bundle, plain):
+    with pytest.raises(EdgeLLMError, match=f"id {2**40} is outside the vocabulary"):
+        edgellm.load(bundle, "cpu").generate([1, 2**40])
+    with pytest.raises(EdgeLLMError, match=rf"is float32 \[{2**40}, 8\], and was compiled as \w+ \[1\.\.64, 8\]"):
+        plain(torch.ones(1, 8).expand(2**40, 8))
 
 
 def cut(name):

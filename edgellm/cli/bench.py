@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import groupby
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -12,6 +11,7 @@ from edgellm.cli import flags
 from edgellm.cli.output import emit, progress, size
 from edgellm.cli.run import is_compiled
 from edgellm.options import Options
+from edgellm.paths import user_path
 
 
 def bench(
@@ -39,7 +39,7 @@ def bench(
 
     options = Options(dtype, max_context, kernels=kernels, random_weights=random_weights)
     options = replace(options, quantize=quantize, quantize_head=quantize_head, speculate=speculate)
-    case, folder = measure.Case(context, new_tokens, batch, repeats, temperature, profile), Path(model).expanduser()
+    case, folder = measure.Case(context, new_tokens, batch, repeats, temperature, profile), user_path(model)
     with progress() as tell:
         if not is_compiled(model, "auto", options):
             compiled = compile_model(model, find_destination("auto"), replace(options, max_batch=batch), tell)

@@ -14,6 +14,7 @@ from edgellm.cli.output import progress
 from edgellm.cli.text import given_text
 from edgellm.errors import EdgeLLMError
 from edgellm.options import Options
+from edgellm.paths import user_path
 
 if TYPE_CHECKING:
     from edgellm.model import Model
@@ -88,7 +89,7 @@ def is_compiled(name: str, target: str, options: Options) -> bool:
     """Whether `name` is a bundle, for which a compile's flags are refused."""
     from edgellm.bundle import MANIFEST
 
-    found = (Path(name).expanduser() / MANIFEST).exists()
+    found = (user_path(name) / MANIFEST).exists()
     if found and (options != Options() or target != "auto"):
         raise EdgeLLMError(f"{name} is compiled already. To change how, run `edgellm export` again.")
     return found

@@ -12,6 +12,7 @@ from edgellm.cli.run import open_model
 from edgellm.cli.text import given_text
 from edgellm.errors import EdgeLLMError
 from edgellm.options import Options
+from edgellm.paths import user_path
 
 WAYS_OUT = {
     "context": "Say the text in parts, or export with a larger --max-context.",
@@ -39,7 +40,7 @@ def speak(
     kernels: flags.Kernels = "auto",
 ) -> None:
     """Say a text, and write it as a WAV file."""
-    output = output.expanduser()
+    output = user_path(output)
     if output.is_dir() or not output.parent.is_dir():
         raise EdgeLLMError(f"Cannot write {output}. Name a file in a folder that exists.")
     if output.suffix.lower() not in (".wav", ".wave", ""):

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from edgellm.errors import EdgeLLMError
+from edgellm.paths import user_path
 
 
 def given_text(argument: str | None, file: Path | None = None) -> str | None:
@@ -17,7 +18,7 @@ def given_text(argument: str | None, file: Path | None = None) -> str | None:
     piped = file is None or str(file) == "-"
     name = "standard input" if piped else file
     try:
-        data = sys.stdin.buffer.read() if file is None or piped else file.expanduser().read_bytes()
+        data = sys.stdin.buffer.read() if file is None or piped else user_path(file).read_bytes()
         text = data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
     except OSError as error:
         raise EdgeLLMError(f"Cannot read {name}: {error.strerror}. Check the path.") from error

@@ -14,6 +14,7 @@ from edgellm.cli.output import progress
 from edgellm.cli.run import open_model
 from edgellm.errors import EdgeLLMError
 from edgellm.options import Options, check_choice
+from edgellm.paths import user_path
 from edgellm.tasks.subtitles import SUFFIXES, render
 from edgellm.tasks.transcript import Transcript
 
@@ -67,7 +68,7 @@ def transcribe(
 
 def _form_of(output: Path | None) -> str | None:
     """None for a folder."""
-    if output is None or output.expanduser().is_dir():
+    if output is None or user_path(output).is_dir():
         return None
     return next((form for form, suffix in SUFFIXES.items() if suffix == output.suffix.lower()), None)
 
@@ -78,7 +79,7 @@ def _destinations(files: list[Path], form: str, output: Path | None) -> dict[Pat
         if len(files) > 1 and form in ("srt", "vtt"):
             raise EdgeLLMError("Each file needs subtitles of its own. Name a folder for them with -o.")
         return {}
-    output, one_file = output.expanduser(), _form_of(output) is not None
+    output, one_file = user_path(output), _form_of(output) is not None
     if one_file and len(files) > 1:
         raise EdgeLLMError(f"{output} would hold one transcript, and there are {len(files)} files. Give -o a folder.")
     sources: dict[Path, Path] = {}

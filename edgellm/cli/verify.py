@@ -1,5 +1,6 @@
 """`edgellm verify`."""
 
+import json
 from dataclasses import asdict
 from typing import Annotated
 
@@ -29,6 +30,7 @@ def verify(
         f"{each.name:{width}}  error {each.error:.1e}  limit {each.limit:.1e}{'' if each.passed else '  differs'}"
         for each in verdict.comparisons
     ]
+    report = json.loads(json.dumps(report), parse_constant=lambda _: None)  # JSON has no NaN
     emit(report, as_json, [*rows, verdict.message])
     if not verdict.passed:
         raise Exit(1)

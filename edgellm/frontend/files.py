@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
 from edgellm.errors import CheckpointError, UnsupportedError, first_line
+from edgellm.paths import user_path
 
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py"]
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -23,12 +24,12 @@ _POINTER = b"version https://git-lfs"
 
 
 def is_local(model: str) -> bool:
-    return Path(model).expanduser().is_dir()
+    return user_path(model).is_dir()
 
 
 def locate(model: str, patterns: Sequence[str] = SMALL_FILES) -> Path:
     """The folder of a local checkpoint, or of a hub model once the files matching `patterns` are fetched."""
-    path = Path(model).expanduser()
+    path = user_path(model)
     if not model.strip():
         raise CheckpointError("The model's name is empty. Give a hub id or a checkpoint folder.")
     if path.is_dir():

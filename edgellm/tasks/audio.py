@@ -15,6 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from edgellm.errors import EdgeLLMError, first_line
 from edgellm.options import check_integer
+from edgellm.paths import user_path
 from edgellm.tasks.resample import resample
 
 Samples = NDArray[np.float32]
@@ -36,7 +37,7 @@ def open_audio(audio: Audio, sample_rate: int | None = None) -> AudioFile | Audi
 
 class AudioFile:
     def __init__(self, path: Path) -> None:
-        self.path, self._warned = Path(os.path.expanduser(path)), False
+        self.path, self._warned = user_path(path), False
         try:
             status = self.path.stat()
         except (OSError, ValueError) as error:

@@ -16,6 +16,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from edgellm.errors import EdgeLLMError, first_line
 from edgellm.options import MAX_ASPECT
+from edgellm.paths import user_path
 
 _WAYS = "Give a path, a PIL image, an array, a file's bytes or a data: URL."
 
@@ -59,7 +60,7 @@ def _file(source: Any) -> Any:
         return Path(unquote(url.path))
     if re.match(r"\w[\w+.-]*://", text):
         raise _Refusal("it is a URL, and edgellm fetches none. Download it, and give its path or its bytes.")
-    return Path(text).expanduser()
+    return user_path(text)
 
 
 def _rgb(image: Image.Image) -> Image.Image:
