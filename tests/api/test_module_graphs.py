@@ -116,6 +116,24 @@ def test_in_a_callers_capture_the_graph_is_added_and_not_run(rig, monkeypatch):
         rig.launch(3, zeros, result, 7)
 
 
+def test_an_engine_with_a_loop_of_any_length_is_never_captured(monkeypatch):
+    class Recurrent(nn.RNN):
+        def forward(self, x):
+            return super().forward(x)[0]
+
+    module, lengths = Recurrent(4, 4).requires_grad_(False), ({0: Dim("length", min=2, max=64)},)
+    call = edgellm.compile(module, "sm120", example_inputs=torch.ones(3, 4), dynamic_shapes=lengths, device="cpu")
+    rig = Rig(module, call.program.executable, monkeypatch)
+    source, result = rig.buffer(), rig.buffer()
+    for rows in (3, 3, 5):
+        rig.check(rows, source, result)
+    assert not rig.ledger.calls["cuGraphInstantiate"]
+    rig.fake.capturing.add(7)
+    with pytest.raises(EdgeLLMError, match="recurrent layer whose length varies"):
+        rig.launch(3, source, result, 7)
+    rig.executable.close()
+
+
 def test_unchanged_weights_are_not_visited_one_by_one(linear, monkeypatch):
     module, compiled = linear
     compiled(x := torch.randn(2, 4))
