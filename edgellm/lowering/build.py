@@ -21,6 +21,7 @@ from edgellm.lowering import rnn  # noqa: F401 (it registers its converter)
 from edgellm.lowering.converters import convert
 from edgellm.lowering.library import TensorRT
 from edgellm.lowering.network import Network, Tensor
+from edgellm.lowering.packed_qkv import gather_slice, packed_slices
 from edgellm.lowering.quantized_linear import low_bit_types
 from edgellm.passes.profiles import profile_of
 from edgellm.plugins.binding import plugin_class, register
@@ -63,9 +64,13 @@ def lower(graph: Graph, tensorrt: TensorRT, target: Target, standalone: Standalo
             tensors[value] = network.definition.add_input(input_name(n), *low_bit[value])
         else:
             tensors[value] = network.input(value.name if standalone else input_name(n), value)
+    packed = packed_slices(graph) if standalone else set()
     for node in graph.nodes:
         network.scope, operands = f"{node.module}/{node.op}", [value and tensors[value] for value in node.operands]
-        results = _plugin(network, node, operands, target) if node.op == "kernel" else convert(network, node, operands)
+        if node.op == "kernel":
+            results = _plugin(network, node, operands, target)
+        else:
+            results = [gather_slice(network, node, *operands)] if node in packed else convert(network, node, operands)
         tensors.update(zip(node.outputs, results, strict=True))
     written = in_place(graph)  # these are in their inputs' memory already, and marking them would copy them
     for n, value in ((n, value) for n, value in enumerate(graph.outputs) if n not in written):
