@@ -100,6 +100,17 @@ class Builder:
         kept = [part for part in parts if part.shape[axis] != 0] or parts[:1]
         return kept[0] if len(kept) == 1 else self.op("cat", *kept, axis=axis % kept[0].rank)
 
+    def taps(
+        self, x: Value, axis: int, count: Size, size: int, stride: int, padding: int, dilation: int, fill: float
+    ) -> list[Value]:
+        """For each of the `size` places in a sliding window, what lies there in each of `count` windows."""
+        overhang = (count - 1) * stride + (size - 1) * dilation + 1 - padding - x.shape[axis]
+        after = max(overhang, 0) if isinstance(overhang, int) else padding + stride - 1
+        filler = self.constant(fill, x.dtype)
+        first, last = (self.expand(filler, with_axis(x.shape, axis, length)) for length in (padding, after))
+        padded = self.cat([first, x, last], axis)
+        return [self.slice(padded, axis, place * dilation, count, stride) for place in range(size)]
+
     def repeat_interleave(self, x: Value, axis: int, times: int) -> Value:
         if times == 1:
             return x

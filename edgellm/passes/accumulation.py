@@ -27,4 +27,4 @@ def _widen(convolutions: bool, b: Rewriter, node: Node) -> Value | None:
         return None
     no_bias = [None] if node.op == "linear" else []
     y = b.cast(b.op(node.op, b.widen(node[0]), b.widen(node[1]), *no_bias, **node.attrs), DType.F16)
-    return b.add(y, node[2]) if len(node.inputs) > 2 else y
+    return b.add(y, b.reshape(node[2], (*[1] * (y.rank - 1), y.shape[-1]))) if len(node.inputs) > 2 else y

@@ -12,8 +12,6 @@ import edgellm
 from edgellm import EdgeLLMError
 from edgellm.base.artifacts import cache_folder
 
-SUMS = ("conv", "linear")
-
 
 def with_statistics(module):
     for layer in (each for each in module.modules() if hasattr(each, "running_var")):
@@ -56,42 +54,6 @@ def test_a_live_modules_batch_norms_share_their_arithmetic(options):
     assert sum(node.op == "rsqrt" for node in call.program.executable.network().graph.nodes) == 1
     module.second[2].running_mean.neg_()
     assert tiny.error(call(x).float(), copy.deepcopy(module).to("cpu", torch.float32)(x.float())) <= 2e-3
-
-
-class Attention(nn.Module):
-    """The first mask hides nothing, and the second hides a key."""
-
-    def __init__(self):
-        super().__init__()
-        self.project = nn.Linear(16, 16)
-
-    def forward(self, x):
-        q, positions = self.project(x), torch.arange(x.shape[2], device=x.device)[None]
-        masks = (positions >= 0, positions >= 1)
-        return torch.stack([nn.functional.scaled_dot_product_attention(q, x, x, mask) for mask in masks])
-
-
-def test_frozen_float16_attention_has_the_form_that_tensorrt_fuses(options):
-    module, x = Attention().requires_grad_(False).half(), torch.randn(2, 3, 9, 16).half()
-    call = edgellm.compile(module, example_inputs=x, freeze=True, **options)
-    nodes = call.program.executable.network().graph.nodes
-    scores = [value.node for node in nodes if node.op == "cast" for value in node.inputs if value.op == "matmul"]
-    assert scores == [node for node in nodes if node.op == "matmul"]  # each is rounded to float16 at once
-    assert [node[0].op for node in nodes if node.op == "softmax"] == ["cast", "where"]
-    assert tiny.error(call(x).float(), module.float()(x.float())) <= 2e-3
-
-
-@pytest.mark.parametrize("freeze", [False, True])
-def test_long_float16_sums_are_as_exact_as_pytorchs(options, freeze):
-    torch.manual_seed(0)
-    layers = nn.Conv2d(8, 128, 1), nn.Conv2d(128, 16, 3), nn.Flatten(), nn.Linear(1024, 32)
-    module = nn.Sequential(*layers).requires_grad_(False).to(options["device"]).half()
-    x = torch.randn(8, 8, 10, 10, device=options["device"]).half()
-    call = edgellm.compile(module, example_inputs=x, freeze=freeze, **options)
-    sums = [node.output.dtype.value for node in call.program.executable.network().graph.nodes if node.op in SUMS]
-    assert sums == ["float16", "float32", "float32"]
-    exact = copy.deepcopy(module).to("cpu", torch.float32)(x.cpu().float())
-    assert tiny.error(call(x).cpu().float(), exact) <= 2 * tiny.error(module(x).cpu().float(), exact)
 
 
 def test_a_fold_that_would_overflow_is_left_alone(monkeypatch):

@@ -12,11 +12,14 @@ from edgellm.ir import Graph, Module
 from edgellm.lowering.build import Standalone, with_constants
 from edgellm.lowering.library import TensorRT
 from edgellm.passes.accumulation import accumulate_in_float32
+from edgellm.passes.epilogues import absorb_sibling_biases, declare_reshaped, flatten_gemms
 from edgellm.passes.freeze import fold_batch_norms
-from edgellm.passes.half_attention import use_half_attention
+from edgellm.passes.half_attention import ends_attention, use_half_attention
+from edgellm.passes.im2col import convolutions_as_gemms, ends_convolution
 from edgellm.passes.join_batch_norms import join_batch_norms
 from edgellm.passes.plan import plain_network
 from edgellm.passes.simplify import simplify
+from edgellm.passes.sink_permutes import sink_permutes
 from edgellm.passes.true_masks import drop_true_masks
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -33,9 +36,8 @@ class ModuleNetwork:
 
 def module_network(module: Module, tensorrt: TensorRT, constants: Arrays | None = None) -> ModuleNetwork:
     """The weights that `constants` names are frozen."""
-    graph, reads, writes = plain_network(
-        module, [drop_true_masks, use_half_attention if constants else join_batch_norms, simplify]
-    )
+    first = [drop_true_masks, use_half_attention, *([] if constants else [join_batch_norms]), simplify]
+    graph, reads, writes = plain_network(module, first)
     given = [n for n, value in enumerate(module["module"].inputs) if value.role == "input"]
     place = {n: index for index, n in enumerate(given)}
     inputs = [value for value in graph.inputs if value.role == "input"]
@@ -46,7 +48,14 @@ def module_network(module: Module, tensorrt: TensorRT, constants: Arrays | None 
         for value in weights:
             value.role = "input"
         fold_batch_norms(graph, arrays)
+    if tensorrt.is_rtx and convolutions_as_gemms(graph):
+        sink_permutes(graph, ends_convolution)
+    sink_permutes(graph, ends_attention)
+    if constants:
+        absorb_sibling_biases(graph)
+    flatten_gemms(graph)
     accumulate_in_float32(graph, convolutions=tensorrt.is_rtx)
+    declare_reshaped(graph, weights)
     uses = graph.uses()
     fixed = [value for value in graph.inputs if constants and value.role == "weight" and uses[value]]
     graph.inputs = [*inputs, *weights, *fixed]

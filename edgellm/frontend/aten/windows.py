@@ -1,14 +1,14 @@
 """Convolution and pooling.
 
 A pool goes one axis at a time: it gathers each window and reduces it. That one form has every option of torch's,
-and TensorRT fuses the gather into the reduction.
+and TensorRT fuses the gather into the reduction. A small max pool is the maximum of strided slices, which is faster.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from edgellm.frontend.aten.reductions import first_extreme
@@ -19,6 +19,7 @@ from edgellm.ir.ops import with_axis
 from edgellm.ir.sizes import ceil_div
 
 Ints = Sequence[int] | int
+MAX_SLICED_WINDOW = 3
 
 
 def _each(values: Ints, rank: int) -> tuple[int, ...]:
@@ -130,11 +131,14 @@ def _average(t: Translator, x: Value, axis: int, index: Value, inside: Value, co
 def _max_pool(
     rank: int, t: Translator, x: Value, size: Ints, stride: Ints = (), padding: Ints = 0, dilation: Ints = 1, *_: Any
 ) -> list[Value]:
-    counts, settings = (
-        t.type_of(t.example[0]).shape,
-        [_each(v, rank) for v in (size, stride or size, padding, dilation)],
-    )
-    return _maximum(t, x, [_sliding(t, *each) for each in zip(counts[-rank:], x.shape[-rank:], *settings, strict=True)])
+    counts = t.type_of(t.example[0]).shape[-rank:]
+    settings = [_each(values, rank) for values in (size, stride or size, padding, dilation)]
+    y, offsets = _maximum(t, x, [_sliding(t, *each) for each in zip(counts, x.shape[-rank:], *settings, strict=True)])
+    if x.dtype.is_float and max(settings[0]) <= MAX_SLICED_WINDOW:
+        y = x
+        for axis, (count, width, step, pad, spacing) in enumerate(zip(counts, *settings, strict=True), x.rank - rank):
+            y = reduce(partial(t.op, "maximum"), t.taps(y, axis, count, width, step, pad, spacing, -math.inf))
+    return [y, offsets]
 
 
 def _adaptive_max_pool(t: Translator, x: Value, counts: Sequence[int]) -> list[Value]:

@@ -18,6 +18,8 @@ def emulating_modules():
         network = program.executable.network()
         outputs = [torch.empty(v.type.concrete(sizes), dtype=torch_dtype(v.dtype)) for v in program.graph.outputs]
         arrays = [to_numpy(operands[name]) for name in (*(program.paths[n] for n in network.inputs), *network.weights)]
+        for n, value in enumerate(network.graph.inputs[len(network.inputs) : len(arrays)], len(network.inputs)):
+            arrays[n] = arrays[n].reshape(value.shape)  # an engine is given only a weight's address
         lowered = lower(network.graph, find_tensorrt(gpu_present=False), TARGET, network.frozen)
         results = interpret(lowered, arrays) if network.outputs else []
         for n, result in zip(network.outputs, results, strict=True):
