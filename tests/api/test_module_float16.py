@@ -96,6 +96,14 @@ def test_tensors_between_convolutions_keep_their_channels_last(options):
     assert_as_exact_as_pytorch(call, module, x)
 
 
+def test_gelu_of_every_float16(options):
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).to(options["device"])
+    call = edgellm.compile(nn.GELU(), example_inputs=x, **options)
+    assert ops_of(call, "exp")
+    exact = x.double() * torch.special.ndtr(x.double())
+    torch.testing.assert_close(call(x).double(), exact, rtol=2**-11, atol=3e-6, equal_nan=True)
+
+
 class Attention(nn.Module):
     """The first mask hides nothing. The others differ by row of the batch, and by head."""
 

@@ -15,6 +15,7 @@ from edgellm.passes.accumulation import accumulate_in_float32
 from edgellm.passes.epilogues import absorb_sibling_biases, declare_reshaped, flatten_gemms
 from edgellm.passes.freeze import fold_batch_norms
 from edgellm.passes.half_attention import ends_attention, use_half_attention
+from edgellm.passes.half_gelu import use_half_gelu
 from edgellm.passes.im2col import convolutions_as_gemms, ends_convolution
 from edgellm.passes.join_batch_norms import join_batch_norms
 from edgellm.passes.plan import plain_network
@@ -54,6 +55,7 @@ def module_network(module: Module, tensorrt: TensorRT, constants: Arrays | None 
     if constants:
         absorb_sibling_biases(graph)
     flatten_gemms(graph)
+    use_half_gelu(graph)
     accumulate_in_float32(graph, convolutions=tensorrt.is_rtx)
     declare_reshaped(graph, weights)
     uses = graph.uses()
