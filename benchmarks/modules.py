@@ -30,6 +30,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import peers
 import torch
 import transformers
 from torch import Tensor, nn
@@ -94,12 +95,10 @@ def in_cuda_graph(call: Call, x: Tensor) -> Call:
     return replay
 
 
-def torch_tensorrt_in_graphs(module: nn.Module, x: Tensor) -> Call:
-    import torch_tensorrt
-
-    compiled = torch_tensorrt.dynamo.compile(torch.export.export(module, (x,)), arg_inputs=[x], min_block_size=1)
-    torch_tensorrt.runtime.set_cudagraphs_mode(True)
-    return compiled
+def with_eager_attention(module: nn.Module) -> nn.Module:
+    module = copy.deepcopy(module)
+    module.model.set_attn_implementation("eager")
+    return module
 
 
 CONTENDERS = {
@@ -110,7 +109,8 @@ CONTENDERS = {
     "eager": lambda module, x: module,
     "eager-graph": in_cuda_graph,
     "inductor": lambda module, x: torch.compile(module, mode="reduce-overhead", dynamic=False),
-    "torch-tensorrt": torch_tensorrt_in_graphs,
+    "torch-tensorrt": peers.torch_tensorrt_in_graphs,
+    "torch-tensorrt-eager": lambda module, x: peers.torch_tensorrt_in_graphs(with_eager_attention(module), x),
 }
 
 

@@ -76,13 +76,18 @@ class _LastLogits(torch.nn.Module):
         return self.model(tokens, use_cache=False, logits_to_keep=1).logits
 
 
-def torch_tensorrt_prefill(shape: str, prompt: torch.Tensor) -> Callable[[], object]:
-    """It keeps no cache, so it can give the first token alone. It takes float16 and eager attention."""
+def torch_tensorrt_in_graphs(module: torch.nn.Module, x: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]:
     # It probes for this optional module, which in TensorRT-RTX 1.4 exists but cannot be imported.
     sys.modules["tensorrt.plugin"] = None
     import torch_tensorrt
 
-    program = torch.export.export(_LastLogits(stock(shape, attn_implementation="eager").half()), (prompt,))
-    module = torch_tensorrt.dynamo.compile(program, [prompt], use_explicit_typing=True, min_block_size=1)
+    program = torch.export.export(module, (x,))
+    compiled = torch_tensorrt.dynamo.compile(program, [x], use_explicit_typing=True, min_block_size=1)
     torch_tensorrt.runtime.set_cudagraphs_mode(True)
+    return compiled
+
+
+def torch_tensorrt_prefill(shape: str, prompt: torch.Tensor) -> Callable[[], object]:
+    """It keeps no cache, so it can give the first token alone. It takes float16 and eager attention."""
+    module = torch_tensorrt_in_graphs(_LastLogits(stock(shape, attn_implementation="eager").half()), prompt)
     return lambda: module(prompt).argmax(-1).tolist()
