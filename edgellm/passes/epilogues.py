@@ -6,30 +6,32 @@ from collections import Counter
 from collections.abc import Collection
 
 from edgellm.ir import DType, Graph, Node, Value, product
-from edgellm.ir.ops import ELEMENTWISE
+from edgellm.ir.ops import ELEMENTWISE, REDUCTIONS
 from edgellm.ir.rewrite import Rewriter, rewrite
 from edgellm.passes.im2col import TERMS
 
 
 def flatten_gemms(graph: Graph) -> int:
-    """TensorRT fuses nothing across a reshape, so a GEMM and the elementwise ops behind it get two axes."""
+    """TensorRT fuses nothing across a reshape, so a GEMM and the elementwise ops and norms behind it get two axes."""
     return rewrite(graph, _flatten)
 
 
 def _flatten(b: Rewriter, node: Node) -> Value | None:
     if len(node.outputs) != 1 or (out := node.outputs[0]).rank < 3:
         return None
-    rows, columns = product(out.shape[:-1]), out.shape[-1]
+    rows, attrs = product(out.shape[:-1]), node.attrs
     if node.op == "linear" and out.dtype is DType.F16:
         return b.reshape(b.op("linear", b.reshape(node[0], (rows, node[0].shape[-1])), *node.operands[1:]), out.shape)
-    if node.op not in ELEMENTWISE or not any(
-        x.op == "reshape" and x.node[0].shape == (rows, columns) for x in node.inputs
-    ):
+    if node.op in REDUCTIONS and attrs["axes"] == (out.rank - 1,):
+        attrs = {"axes": (1,)}
+    elif node.op not in ELEMENTWISE:
         return None
-    if not all(x.shape == out.shape or product(x.shape[:-1]) == 1 for x in node.inputs):
+    if not any(x.op == "reshape" and x.node[0].shape == (rows, x.shape[-1]) for x in node.inputs if x.rank):
+        return None
+    if not all(x.shape[:-1] == out.shape[:-1] or product(x.shape[:-1]) == 1 for x in node.inputs):
         return None
     operands = (b.reshape(x, (product(x.shape[:-1]), x.shape[-1])) if x.rank else x for x in node.inputs)
-    return b.reshape(b.op(node.op, *operands, **node.attrs), out.shape)
+    return b.reshape(b.op(node.op, *operands, **attrs), out.shape)
 
 
 def absorb_sibling_biases(graph: Graph) -> int:

@@ -1,7 +1,7 @@
 """Writes float16 attention in the form for which TensorRT has a fused kernel.
 
 `sdpa`'s plain form multiplies queries by keys in float32, and TensorRT runs that as eight kernels or more, with the
-scores in memory. Here the scores are rounded to float16, as in eager attention, and the softmax is still float32.
+scores in memory. It fuses only if the scores are cast to float16, though its kernel then keeps them in float32.
 """
 
 from __future__ import annotations

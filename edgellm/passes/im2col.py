@@ -42,7 +42,10 @@ def _as_gemm(b: Rewriter, node: Node) -> Value | None:
         else:
             x = b.cat(b.taps(x, axis, count, size, stride, padding, dilation, 0), 3)
         weight = b.reshape(weight, (*with_axis(weight.shape[:3], axis, 1), x.shape[3]))
+        ragged = x.dim(3) % TERMS
         x, weight = _aligned(b, x), _aligned(b, weight)
+        if ragged and axis == 2 and window[0] > 1:
+            x = _written_out(b, x)
     return b.permute(b.op("linear", x, b.reshape(weight, (filters, x.shape[3])), None), FROM_CHANNELS_LAST)
 
 
@@ -57,3 +60,9 @@ def _tiles(b: Rewriter, x: Value, axis: int, count: Size, size: int) -> Value:
 
 def _aligned(b: Rewriter, x: Value) -> Value:
     return b.cat([x, b.expand(b.constant(0, x.dtype), with_axis(x.shape, 3, -x.dim(3) % TERMS))], 3)
+
+
+def _written_out(b: Rewriter, x: Value) -> Value:
+    """`x` times the identity. TensorRT would fuse its padding into the rows' copy, and not vectorize that."""
+    rows, columns = (b.iota(x.shape[3], axis, 2) for axis in (0, 1))
+    return b.op("linear", x, b.cast(b.binary("eq", rows, columns), x.dtype), None)

@@ -127,6 +127,17 @@ def test_attention_has_the_form_that_tensorrt_fuses(options, freeze):
     assert_as_exact_as_pytorch(call, module, *inputs)
 
 
+@pytest.mark.gpu
+def test_the_fused_kernel_keeps_large_scores_in_float32():
+    """They are about 400, where float16 has steps of a quarter."""
+    x, bias = torch.randn(2, 3, 200, 16, device="cuda").half() + 10, torch.randn(1, 3, 200, 200, device="cuda").half()
+    module, inputs = Attention().cuda().half(), (x, torch.tensor([70, 190], device="cuda"), bias)
+    module.project = nn.Identity()
+    results, exact = edgellm.compile(module, example_inputs=inputs)(*inputs), module(x.float(), inputs[1], bias.float())
+    for ours, wanted in zip(results, exact, strict=True):
+        assert tiny.error(ours.float().cpu() - 10, wanted.cpu() - 10) <= 5e-3  # rounding the result costs 2e-3
+
+
 class PackedAttention(nn.Module):
     """q, k and v come from one matrix, whose rows are in the order that `layout` spells."""
 
