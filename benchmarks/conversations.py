@@ -3,7 +3,7 @@
     python benchmarks/conversations.py export DIR [MODEL...]     # bundles with random weights, side by side
     python benchmarks/conversations.py measure DIR [MODEL...]    # prints a JSON line for each, in milliseconds
 
-Every prompt is new, so a prefix is reused only where a case continues its own.
+Each model has a process of its own. Every prompt is new, so a prefix is reused only where a case continues its own.
 """
 
 import json
@@ -142,4 +142,5 @@ if __name__ == "__main__":
             list(pool.map(export, [folder] * len(names), names))
     else:
         for name in names:
-            measure(folder, name)
+            with ProcessPoolExecutor(1) as pool:
+                pool.submit(measure, folder, name).result()

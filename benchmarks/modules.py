@@ -4,6 +4,7 @@
 
 Each process compiles all its cases and then times them. Processes that share `--lock` compile side by side, and time
 one at a time while none is compiling, since a compiler's own trial runs would disturb the GPU.
+Torch-TensorRT pins its own release of TensorRT-RTX, so give it a process and an environment of its own.
 
 | Field | Meaning |
 |---|---|
@@ -95,10 +96,11 @@ def in_cuda_graph(call: Call, x: Tensor) -> Call:
     return replay
 
 
-def with_eager_attention(module: nn.Module) -> nn.Module:
+def torch_tensorrt(module: nn.Module, x: Tensor) -> Call:
+    """With eager attention, which TensorRT fuses. Its engines for SDPA fail to load with TensorRT-RTX 1.4."""
     module = copy.deepcopy(module)
     module.model.set_attn_implementation("eager")
-    return module
+    return peers.torch_tensorrt_in_graphs(module, x)
 
 
 CONTENDERS = {
@@ -109,8 +111,7 @@ CONTENDERS = {
     "eager": lambda module, x: module,
     "eager-graph": in_cuda_graph,
     "inductor": lambda module, x: torch.compile(module, mode="reduce-overhead", dynamic=False),
-    "torch-tensorrt": peers.torch_tensorrt_in_graphs,
-    "torch-tensorrt-eager": lambda module, x: peers.torch_tensorrt_in_graphs(with_eager_attention(module), x),
+    "torch-tensorrt": torch_tensorrt,
 }
 
 
