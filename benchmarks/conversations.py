@@ -98,6 +98,7 @@ def rows(model: Any) -> dict[str, float]:
 def settings(model: Any) -> dict[str, float]:
     penalties = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "logit_bias": {5: 1.0}}
     cases = {"penalties": penalties, "logprobs_0": {"logprobs": 0}, "logprobs_20": {"logprobs": 20}}
+    cases["top_p"] = {"temperature": 1.0, "top_k": 0, "top_p": 0.9}
     return {name: milliseconds(lambda asked=asked: step(model, **asked), 3) for name, asked in cases.items()}
 
 

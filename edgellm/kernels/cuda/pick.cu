@@ -1,7 +1,7 @@
 // Picks each sequence's next token, and moves the sequence on by one, so that the next step needs nothing from the host.
 //
-// A block takes a row. Nothing is sorted: top-k and top-p are each a threshold on the score, found by bisection.
-// The same search over the groups' peaks first gives a floor under that threshold, which leaves few candidates. The
+// A block takes a row. Nothing is sorted: top-k is a threshold on the score, found by bisection, and top-p rejects
+// draws. A bisection over the groups' peaks first gives a floor under both, which usually leaves few candidates. The
 // token is the candidate with the highest score plus Gumbel noise, which is a draw from their softmax.
 //
 // Where the rows are places in one sequence, nothing moves on. A draft, which has no `picks`, joins `tokens`, and sets
@@ -14,8 +14,10 @@ constexpr float HOPELESS = 20.f;  // the noise spans less than this
 
 template <typename Score, typename Weight> __device__ inline u64 total_from(unsigned rank, int n, Score score, Weight weight) {
   u64 total = 0;
-  for (int i = threadIdx.x; i < n; i += THREADS)
-    if (const float x = score(i); rank_of(x) >= rank) total += weight(x);
+  _Pragma("unroll 8") for (int i = threadIdx.x; i < n; i += THREADS) {
+    const float x = score(i);
+    total += weight(x) * (rank_of(x) >= rank);  // with no branch, so that the loads overlap
+  }
   return block_reduce(total, Sum());
 }
 
@@ -91,17 +93,22 @@ KERNEL(const float* logits, const Settings* all_settings, Mark* marks, Scores* s
   auto candidate = [&](int i) { return scores.token[scores.candidates[i]]; };
   if (by_count) floor = Max()(floor, threshold(settings.top_k, listed, candidate, one));
   if (by_count && by_mass) whole = total_from(floor, listed, candidate, mass);
-  if (by_mass) floor = Max()(floor, threshold(nucleus(whole), listed, candidate, mass));
   if (!greedy && settings.min_p > 0.f) floor = Max()(floor, rank_of(best + settings.temperature * logf(settings.min_p)));
 
-  u64 winner = 0;
-  for (int i = threadIdx.x; i < listed; i += THREADS) {
-    const unsigned token = scores.candidates[i];
-    const float x = scores.token[token];
-    const float noise = -logf(-logf(uniform(scramble(settings.seed + position), token)));
-    if (rank_of(x) >= floor) winner = Max()(winner, key_of(greedy ? x : (x - best) / settings.temperature + noise, token));
-  }
-  winner = block_reduce(winner, Max());
+  // A winner is outside the nucleus if the scores above it fill that. So are all below it, and the best of the rest
+  // is tried. That takes about 1 - log(top_p) rounds, and ends on the very token that a threshold would give.
+  u64 winner;
+  do {
+    winner = 0;
+    _Pragma("unroll 4") for (int i = threadIdx.x; i < listed; i += THREADS) {
+      const unsigned token = scores.candidates[i];
+      const float x = scores.token[token];
+      const float noise = -logf(-logf(uniform(scramble(settings.seed + position), token)));
+      if (rank_of(x) >= floor) winner = Max()(winner, key_of(greedy ? x : (x - best) / settings.temperature + noise, token));
+    }
+    winner = block_reduce(winner, Max());
+    if (by_mass) floor = rank_of(scores.token[~(unsigned)winner]) + 1;
+  } while (by_mass && total_from(floor, listed, candidate, mass) >= nucleus(whole));
   const int token = finite ? ~(unsigned)winner : 0;
   Pick* pick = picks + slot * RING + position % RING;
   if (picks && finite && settings.logprobs >= 0)
