@@ -74,6 +74,12 @@ def test_a_real_model_gives_the_recorded_numbers(name, no_builds, caplog):
     assert not [record for record in caplog.records if record.name == "edgellm" and record.levelname == "WARNING"]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", REAL)
+def test_a_real_model_gives_the_recorded_numbers_on_the_gpu(name):
+    assert_close(results(edgellm.compile(REAL[name], max_batch=4), name), RECORDED[name])
+
+
 @pytest.mark.parametrize("name", cases(CASES, [FULL]))
 def test_a_tiny_model_gives_the_recorded_numbers(name, compiled):
     assert_close(results(compiled(name), name), RECORDED[name])
