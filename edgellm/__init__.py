@@ -53,6 +53,7 @@ def compile(
     kv_cache: str | None = None,
     vision: bool | None = None,
     max_image_tokens: int | None = None,
+    max_sms: int | None = None,
     prefix_cache: bool = True,
     freeze: bool = False,
     **unknown: NoReturn,
@@ -61,7 +62,7 @@ def compile(
 
     The result goes onto `device` when it is first used.
     """
-    from edgellm.base.options import Options, check_names, refuse_unavailable
+    from edgellm.base.options import Options, check_max_sms, check_names, refuse_unavailable
     from edgellm.lowering.destination import find_destination
 
     check_names("option", unknown, list(inspect.signature(compile).parameters)[1:-1])
@@ -84,6 +85,7 @@ def compile(
         max_image_tokens=max_image_tokens,
         prefix_cache=prefix_cache,
     )
+    check_max_sms(max_sms, device, example_inputs is not None)
     where = find_destination(target, jetpack, device)
     if example_inputs is not None:
         from edgellm.api.modules.compiled import compile_module
@@ -96,23 +98,31 @@ def compile(
         raise EdgeLLMError("freeze is for plain modules, and needs example_inputs. Leave it out.")
     from edgellm.api.loading import compile_model
 
-    return compile_model(model, where, options)
+    compiled = compile_model(model, where, options)
+    compiled.max_sms = max_sms
+    return compiled
 
 
 @explaining_no_torch()
 def load(
-    path: str | os.PathLike[str], device: str = "cuda", *, prefix_cache: bool | None = None, freeze: bool | None = None
+    path: str | os.PathLike[str],
+    device: str = "cuda",
+    *,
+    prefix_cache: bool | None = None,
+    freeze: bool | None = None,
+    max_sms: int | None = None,
 ) -> Any:
     """Open a bundle on the GPU, building any engine that it lacks, or with `device="cpu"` on the reference.
 
-    `prefix_cache` and `freeze` override the options that it was compiled with.
+    `prefix_cache` and `freeze` override the options that it was compiled with. `max_sms` keeps it to part of the GPU.
     """
-    from edgellm.base.options import check_flag
+    from edgellm.base.options import check_flag, check_max_sms
     from edgellm.base.paths import user_path
     from edgellm.bundle import Bundle
 
     bundle = Bundle(user_path(path).resolve())
     loaded: Any
+    check_max_sms(max_sms, device, bool(bundle.manifest.signature))
     if freeze is not None:
         check_flag("freeze", freeze)
     if bundle.manifest.signature:
@@ -125,6 +135,7 @@ def load(
         from edgellm.api.loading import model_of
 
         loaded = model_of(bundle, device)
+        loaded.max_sms = max_sms
         if prefix_cache is not None:
             check_flag("prefix_cache", prefix_cache)
             loaded.manifest = replace(loaded.manifest, prefix_cache=prefix_cache)

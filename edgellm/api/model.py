@@ -31,6 +31,7 @@ from edgellm.passes.memory import amount, snapshot_sizes
 from edgellm.passes.plan import Plan
 from edgellm.runtime.gpu.device import Device
 from edgellm.runtime.gpu.machine import GpuMachine
+from edgellm.runtime.gpu.partition import partition
 from edgellm.runtime.machine import Machine
 from edgellm.tasks.generate import Answer, Generation, Piece, generate
 from edgellm.tasks.images import encode_images, has_media
@@ -47,6 +48,7 @@ class Model:
         check_choice("device", device, DEVICES)
         self.bundle, self.device = bundle, device
         self.manifest, self.module = self.bundle.manifest, self.bundle.module()
+        self.max_sms: int | None = None  # read when the model goes onto the GPU
         self._session: Session | None = None
         self._starting = threading.Lock()
 
@@ -171,11 +173,11 @@ class Model:
             from edgellm.runtime.cpu.machine import ReferenceMachine  # imports torch
 
             return self._session_on(ReferenceMachine(self.bundle))
-        gpu = require_gpu(USE_CPU)
+        gpu, context = partition(require_gpu(USE_CPU), self.max_sms)
         plan = Plan.of(self.module, gpu.target, self.manifest)
         plan.check_fit(gpu.memory, gpu.name)
         try:
-            device = Device(gpu, self.bundle.artifacts())
+            device = Device(gpu, self.bundle.artifacts(), context)
             with device.closing_on_error():
                 return self._session_on(GpuMachine(self.bundle, plan, device))
         except OutOfMemoryError as error:

@@ -87,6 +87,16 @@ def check_freeze(freeze: object, fallback: object) -> None:
         )
 
 
+def check_max_sms(max_sms: object, device: str, is_module: bool) -> None:
+    if max_sms is None:
+        return
+    check_integer("max_sms", max_sms, 1, 1024)
+    if is_module:
+        raise EdgeLLMError("max_sms does not go with a plain module, which runs on its caller's stream. Leave it out.")
+    if device == "cpu":
+        raise EdgeLLMError('max_sms limits a GPU, and does not go with device="cpu". Leave it out.')
+
+
 def check_names(kind: str, given: Iterable[str], known: Sequence[str]) -> None:
     if unknown := sorted(set(given) - set(known)):
         raise EdgeLLMError(f"Unknown {kind} {unknown[0]!r}. The {kind}s are {', '.join(known)}.")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from edgellm.base.options import Options
+from edgellm.base.options import Options, check_max_sms
 from edgellm.base.paths import user_path
 from edgellm.cli import flags
 from edgellm.cli.output import emit, progress, size
@@ -31,6 +31,7 @@ def bench(
     quantize_head: flags.QuantizeHead = False,
     speculate: flags.Speculate = 0,
     random_weights: flags.RandomWeights = False,
+    max_sms: Annotated[int | None, Option(help="Run on at most this many of the GPU's SMs.")] = None,
 ) -> None:
     """Time a model on this GPU, against the rate at which its memory can be read."""
     from edgellm.api.loading import compile_model
@@ -49,9 +50,10 @@ def bench(
             bundle = compile_model(model, find_destination("auto"), replace(options, max_batch=batch), tell).bundle
         tell("Measuring")
         is_module = bool(bundle.manifest.signature)
+        check_max_sms(max_sms, "cuda", is_module)
         if is_module and case != measure.Case(repeats=repeats):
             raise EdgeLLMError("A plain module is timed at its examples' shapes. Give only --repeats and --json.")
-        report = bench_module(bundle, repeats) if is_module else measure.bench(bundle, case)
+        report = bench_module(bundle, repeats) if is_module else measure.bench(bundle, case, max_sms)
     emit(report, as_json, module_lines(report) if is_module else lines(report))
 
 
@@ -65,7 +67,7 @@ def module_lines(report: Mapping[str, Any]) -> Iterator[str]:
 def lines(report: Mapping[str, Any]) -> Iterator[str]:
     case, ceiling, drafts = report["case"], report["ceiling_bytes_per_second"], report["speculation"]
     low, high = (1e3 * seconds for seconds in report["step_seconds_range"])
-    yield f"{report['source']} on {report['gpu']}: {report['dtype']}, batch {case['batch']}"
+    yield f"{report['source']} on {report['gpu']}, {report['sms']} SMs: {report['dtype']}, batch {case['batch']}"
     yield f"First token: {1e3 * report['first_token_seconds']:.2f} ms, after {case['context']:,} tokens of prompt"
     yield (
         f"Decode: {report['tokens_per_second']:,.1f} tokens/s, {1e3 * report['step_seconds']:.3f} ms a "

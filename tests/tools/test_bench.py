@@ -58,7 +58,7 @@ def test_the_report_adds_up_and_a_profile_does_not_change_later_answers(no_build
     assert sum(kind.bytes for kind in kinds if kind.program != "prefill") == report["bytes_per_step"]
     assert {"gemv", "rope", "attention", "TensorRT"} == {kind.by for kind in kinds}
     assert model.generate([1, 2], 2, temperature=0).tokens == before
-    rest = {"gpu": "none", "peak_memory": 0, "memory_in_use": 0, "profile": list(map(vars, kinds))}
+    rest = {"gpu": "none", "sms": 2, "peak_memory": 0, "memory_in_use": 0, "profile": list(map(vars, kinds))}
     assert "gemv mlp.down_proj" in "\n".join(lines(report | rest))
 
 
@@ -93,7 +93,7 @@ def test_a_case_that_the_bundle_cannot_run_is_refused(cli, bundle, flags, messag
 def test_a_checkpoint_is_compiled_first_for_the_batch_that_is_asked(cli_json, checkpoint, no_builds, monkeypatch):
     monkeypatch.setattr("edgellm.lowering.destination.find_gpu", lambda: GPU)
     monkeypatch.setattr("edgellm.lowering.destination.require_gpu", lambda _: GPU)
-    monkeypatch.setattr("edgellm.tools.bench.measure.bench", lambda bundle, _: vars(bundle.manifest))
+    monkeypatch.setattr("edgellm.tools.bench.measure.bench", lambda bundle, *_: vars(bundle.manifest))
     made = cli_json("bench", checkpoint, "--batch", 3, "--quantize", "int4", "--max-context", 64)
     assert (made["max_batch"], made["quantize"], made["context"]) == (3, "int4", 64)
 

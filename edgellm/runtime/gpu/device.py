@@ -32,11 +32,13 @@ MAX_PITCH = 2**31 - 1  # of a 2D copy
 class Device:
     """Work is queued in order. Every method but `close` must be called inside `current()`."""
 
-    def __init__(self, gpu: Gpu, artifacts: Artifacts) -> None:
+    def __init__(self, gpu: Gpu, artifacts: Artifacts, context: Any = None) -> None:
+        """`context` is that of a `partition`."""
         self.target, self.artifacts = gpu.target, artifacts
         self._owned = ExitStack()
         self._handle = call("cuDeviceGet", 0)
-        self._context = call("cuDevicePrimaryCtxRetain", self._handle)
+        primary = call("cuDevicePrimaryCtxRetain", self._handle)
+        self._context = primary if context is None else context
         self._functions: dict[Kernel, Any] = {}
         self._graphs: dict[Hashable, Any] = {}
         self._follows_kernel = self._capturing = self._closed = False

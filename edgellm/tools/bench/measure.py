@@ -23,6 +23,7 @@ from edgellm.generation.steps import Prefill, fit_chunk
 from edgellm.passes.specialise import batch_bucket
 from edgellm.runtime.gpu.device import Device
 from edgellm.runtime.gpu.machine import GpuMachine
+from edgellm.runtime.gpu.partition import partition
 from edgellm.tasks.generate import Stats
 from edgellm.tools.bench.profile import Kind, profile
 from edgellm.tools.bench.timing import read_ceiling
@@ -52,8 +53,9 @@ class Case:
             )
 
 
-def bench(bundle: Bundle, case: Case) -> dict[str, Any]:
+def bench(bundle: Bundle, case: Case, max_sms: int | None = None) -> dict[str, Any]:
     with closing(model_of(bundle, "cuda")) as model:
+        model.max_sms = max_sms
         case.check(model)
         gpu = require_gpu("bench measures one.")
         with closing(Device(gpu, Artifacts([cache_folder()]))) as idle, idle.current():  # keeps the context alive
@@ -63,7 +65,8 @@ def bench(bundle: Bundle, case: Case) -> dict[str, Any]:
             report = measure(model, case, ceiling)
             left = idle.free_memory()
             steps = {"profile": [asdict(kind) for kind in profiles(model, case)]} if case.profile else {}
-    return {"gpu": gpu.name, **report, "peak_memory": free - left, "memory_in_use": gpu.memory - left, **steps}
+    where = {"gpu": gpu.name, "sms": partition(gpu, max_sms)[0].multiprocessors}
+    return {**where, **report, "peak_memory": free - left, "memory_in_use": gpu.memory - left, **steps}
 
 
 def measure(model: Model, case: Case, ceiling: float) -> dict[str, Any]:
