@@ -75,7 +75,7 @@ def test_a_real_model_gives_the_recorded_numbers(name, no_builds, caplog):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", REAL)
+@pytest.mark.parametrize("name", ["minilm", "e5", "ms-marco"])
 def test_a_real_model_gives_the_recorded_numbers_on_the_gpu(name):
     assert_close(results(edgellm.compile(REAL[name], max_batch=4), name), RECORDED[name])
 
