@@ -56,6 +56,7 @@ def compile(
     max_sms: int | None = None,
     prefix_cache: bool = True,
     freeze: bool = False,
+    draft: str | os.PathLike[str] | None = None,
     **unknown: NoReturn,
 ) -> Any:
     """Compile a language model, or any module that comes with `example_inputs`. docs/api.md explains each option.
@@ -84,13 +85,14 @@ def compile(
         vision=vision,
         max_image_tokens=max_image_tokens,
         prefix_cache=prefix_cache,
+        draft=draft,  # type: ignore[arg-type]  # it makes a string of a path
     )
     check_max_sms(max_sms, device, example_inputs is not None)
     where = find_destination(target, jetpack, device)
     if example_inputs is not None:
         from edgellm.api.modules.compiled import compile_module
 
-        refuse_unavailable(quantize=quantize, speculate=speculate, kv_cache=kv_cache)
+        refuse_unavailable(quantize=quantize, draft=draft, speculate=speculate, kv_cache=kv_cache)
         return compile_module(model, example_inputs, dynamic_shapes, where, options, fallback, freeze)
     if dynamic_shapes is not None or fallback:
         raise EdgeLLMError("dynamic_shapes and fallback are for plain modules, and need example_inputs.")

@@ -204,7 +204,7 @@ class Model:
         settings = self._defaults(SETTINGS) | given
         if self.bundle.format < 3 and "stop_tokens" not in given and not settings.get("stop_tokens") and self.tokenizer:
             settings["stop_tokens"] = self.tokenizer.eos_token_id  # later formats have it from the compile
-        checked = Settings.of(settings, self.vocabulary)
+        checked = Settings.of(settings, self.vocabulary, self.manifest.speculate)
         if checked.stop and self.tokenizer is None:
             raise EdgeLLMError("stop takes strings, and so needs a tokenizer. For ids, use stop_tokens.")
         return checked
@@ -217,6 +217,7 @@ class Model:
             limit, reason = settings.limit(self.manifest.context - len(tokens))
             sampling = settings.sampling_of(index, len(tokens))
             request = Request(tokens, sampling, limit, conditioning, settings.prefix_cache, group=group)
+            request.speculate = settings.speculate
             if self.manifest.prefix_cache and settings.prefix_cache:
                 request.stable = stable_length(
                     prompt, tokens, self.tokenizer, settings.raw, settings.chat_template_kwargs

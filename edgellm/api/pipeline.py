@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from edgellm import bundle
+from edgellm.api.drafter import CompiledDrafter, open_drafter_weights
 from edgellm.base.artifacts import Artifacts
 from edgellm.base.options import Options
 from edgellm.base.targets import GIB, Target
@@ -22,7 +23,7 @@ from edgellm.frontend.quantized.choice import LowBits
 from edgellm.frontend.source import Source
 from edgellm.frontend.trace import refusal, trace
 from edgellm.frontend.weights import Weights
-from edgellm.ir import Module
+from edgellm.ir import Module, Value
 from edgellm.kernels.nvrtc import compile_kernel, cubin_key
 from edgellm.lowering.destination import Destination
 from edgellm.passes import portable_passes, run_passes
@@ -40,6 +41,7 @@ class Analysis:
     plan: Plan
     manifest: bundle.Manifest
     low_bits: LowBits
+    drafter: CompiledDrafter | None
 
     @property
     def available_memory(self) -> int | None:
@@ -71,11 +73,15 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
     module, task = _trace(source)
     link = "plugin" if options.link == "plugin" else "split"
     low_bits = LowBits(source)
-    packings = low_bits.choose if low_bits.wanted else None
-    cache_factors = low_bits.cache_factor if options.kv_cache else None
     progress("Running the passes")
     with refusing(source.model, refusal):
-        reports = run_passes(module, portable_passes(packings, cache_factors))
+        reports = run_passes(module, portable_passes(*low_bits.choosers))
+    drafter = None
+    if source.drafter:
+        progress("Tracing the drafter")
+        drafter = CompiledDrafter(source, source.drafter, module)
+    packings = low_bits.packings | (drafter.packings if drafter else {})
+    with refusing(source.model, refusal):
         plan = Plan(module, target, options.kernels, source.context, link, options.speculate, options.prefix_cache)
     manifest = bundle.Manifest(
         source.name,
@@ -89,13 +95,14 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
         link,
         passes=[asdict(report) for report in reports],
         speculate=options.speculate,
+        draft=options.draft or "",
         prefix_cache=options.prefix_cache,
         quantize=options.quantize or "",
-        packed={name: packing.format for name, packing in low_bits.packings.items()},
-        rounded_inputs=[name for name, packing in low_bits.packings.items() if packing.quantize_inputs],
+        packed={name: packing.format for name, packing in packings.items()},
+        rounded_inputs=[name for name, packing in packings.items() if packing.quantize_inputs],
         task=task,
     )
-    return Analysis(source, module, plan, manifest, low_bits)
+    return Analysis(source, module, plan, manifest, low_bits, drafter)
 
 
 def export(
@@ -113,18 +120,26 @@ def export(
         progress("Reading the config")
         source = open_source(model, options)
         source.open_weights(fetch=False)
+        open_drafter_weights(source, fetch=False)
         tokenizer = source.tokenizer()
         analysis = analyse(source, target, progress)
         analysis.check_fit()
-        if source.open_weights(fetch=True):
+        if source.open_weights(fetch=True) | open_drafter_weights(source, fetch=True):
             analysis = analyse(source, target, progress)
             analysis.check_fit()
         plan, manifest, low_bits = analysis.plan, analysis.manifest, analysis.low_bits
-        weights = Weights(analysis.module, source, low_bits.parts)
-        unused = source.bind({name for value in plan.weights.values() for name in weights.origins(value)})
+        weights, drafter = Weights(analysis.module, source, low_bits.parts), analysis.drafter
+
+        def owner(value: Value) -> Weights | CompiledDrafter:
+            return drafter if drafter and value.name in drafter.values else weights
+
+        own = [value for value in plan.weights.values() if owner(value) is weights]
+        unused = source.bind({name for value in own for name in weights.origins(value)})
         manifest.unused_tensors = [key for key in unused if key not in low_bits.scales_used]
-        low_bits.report_wide({name for value in plan.weights.values() for name in weights.leaves(value)})
-        manifest.random_weights = [name for name, value in plan.weights.items() if weights.is_random(value)]
+        low_bits.report_wide({name for value in own for name in weights.leaves(value)})
+        if drafter:
+            drafter.bind()
+        manifest.random_weights = [name for name, value in plan.weights.items() if owner(value).is_random(value)]
         if tokenizer is not None:
             tokenizer.save_pretrained(folder / bundle.TOKENIZER)
         if build:
@@ -132,7 +147,7 @@ def export(
             _build(plan, manifest, where, Artifacts([folder]), progress)
         progress("Writing the weights")
         stored = [value for name, value in plan.weights.items() if name not in manifest.random_weights]
-        bundle.write_weights(folder, stored, weights.blocks)
+        bundle.write_weights(folder, stored, lambda value: owner(value).blocks(value))
         bundle.write_description(folder, manifest, analysis.module)
     return analysis
 

@@ -19,7 +19,7 @@ _SAMPLING = (
 SETTINGS = (
     *_SAMPLING,
     *("max_new_tokens", "min_length", "logit_bias", "suppress_tokens", "begin_suppress_tokens", "stop", "stop_tokens"),
-    *("raw", "chat_template_kwargs", "skip_special_tokens", "prefix_cache"),
+    *("raw", "chat_template_kwargs", "skip_special_tokens", "prefix_cache", "speculate"),
 )
 
 
@@ -33,15 +33,19 @@ class Settings:
     chat_template_kwargs: Mapping[str, Any] | None
     skip_special_tokens: bool
     prefix_cache: bool
+    speculate: int | None
 
     @classmethod
-    def of(cls, given: Mapping[str, Any], vocabulary: int) -> Settings:
-        """`given` holds only names in SETTINGS. None stands for a setting's default."""
+    def of(cls, given: Mapping[str, Any], vocabulary: int, drafts: int = 0) -> Settings:
+        """`given` holds only names in SETTINGS. None stands for a setting's default. `drafts` is the compile's."""
         given = {name: value for name, value in given.items() if value is not None}
         for name in given.keys() & {"max_new_tokens", "min_length"}:
             check_integer(name, given[name], 0, 2**63)
         for name in given.keys() & {"skip_special_tokens", "prefix_cache"}:
             check_flag(name, given[name])
+        if given.get("speculate") and not drafts:
+            raise EdgeLLMError("The model has no drafter. Compile it with draft or speculate, or leave speculate out.")
+        check_integer("speculate", given.get("speculate", 0), 0, drafts)
         stop, stop_tokens = _several(given.get("stop", ())), _several(given.get("stop_tokens", ()))
         if wrong := [token for token in stop_tokens if not isinstance(token, SupportsIndex | None)]:
             raise EdgeLLMError(f"stop_tokens takes token ids, not {wrong[0]!r}. For text, use stop.")
@@ -73,6 +77,7 @@ class Settings:
             given.get("chat_template_kwargs"),
             given.get("skip_special_tokens", True),
             given.get("prefix_cache", True),
+            given.get("speculate"),
         )
 
     def sampling_of(self, index: int, prompt_length: int) -> Sampling:

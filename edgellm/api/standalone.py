@@ -29,7 +29,9 @@ from edgellm.passes.profiles import check_network, profile_of
 
 def check_standalone(where: Destination, link: str, low_bit: bool = False, speculate: int = 0) -> None:
     if speculate:
-        raise EdgeLLMError("Speculation needs edgellm's runtime. For a standalone engine, compile without speculate.")
+        raise EdgeLLMError(
+            "Speculation needs edgellm's runtime. For a standalone engine, leave out draft and speculate."
+        )
     if low_bit and link != "plugin":
         raise EdgeLLMError(
             'A standalone engine of plain layers would hold low-bit weights as floats. Pass link="plugin".'

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from numbers import Real
@@ -20,6 +21,8 @@ MAX_COUNT = 2**16  # of heads, experts or labels
 MAX_WIDTH = 2**24  # of a vocabulary, or any other size in a config
 MAX_BUFFER_BYTES = 2**32  # of the buffers and vectors that a model's code makes on the host
 MAX_DRAFTS = 7  # with the token before them, the rows that the GEMV kernels take
+NGRAM = "ngram"  # the one `draft` that is not a checkpoint
+DEFAULT_DRAFTS = 3  # of a drafter with weights. N-grams cost nothing, and get the most
 MAX_LOGPROBS = 20  # of the likeliest tokens, reported beside each new one
 DEFAULT_IMAGE_TOKENS, MAX_IMAGE_TOKENS = 1280, 16384
 MAX_ASPECT = 200  # of an image's sides
@@ -44,6 +47,7 @@ class Options:
     vision: bool | None = None  # whether to include the checkpoint's vision tower
     max_image_tokens: int | None = None
     prefix_cache: bool = True
+    draft: str | None = None  # NGRAM, or a hub id or folder. With none, `speculate` takes the checkpoint's MTP head
 
     def __post_init__(self) -> None:
         if self.dtype is not None:  # it may be a torch.dtype
@@ -63,6 +67,8 @@ class Options:
         check_integer("prefill_chunk", self.prefill_chunk, 2, 4096)
         if self.max_context is not None:
             check_integer("max_context", self.max_context, 2, 2**24)
+        if self.draft is not None:
+            self._settle_draft()
         if not isinstance(self.vision, bool | None):
             raise EdgeLLMError(f"vision must be True, False or None, not {self.vision!r}.")
         check_flag("prefix_cache", self.prefix_cache)
@@ -70,6 +76,26 @@ class Options:
             check_integer("max_image_tokens", self.max_image_tokens, 4, MAX_IMAGE_TOKENS)
         if self.memory is not None and not (isinstance(self.memory, Real) and 0 < float(self.memory) < math.inf):
             raise EdgeLLMError(f"memory must be a positive number of GiB, not {self.memory!r}.")
+
+    @property
+    def mtp(self) -> bool:
+        """Whether the checkpoint's own head drafts."""
+        return self.speculate > 0 and self.draft is None
+
+    @property
+    def speculation_option(self) -> str:
+        """The one to name in a refusal; empty with no speculation."""
+        return "draft" if self.draft else "speculate" if self.speculate else ""
+
+    def _settle_draft(self) -> None:
+        if isinstance(self.draft, os.PathLike):
+            object.__setattr__(self, "draft", os.path.join(os.curdir, os.path.expanduser(self.draft)))
+        if not isinstance(self.draft, str) or not self.draft.strip():
+            given = repr(self.draft) if isinstance(self.draft, str | int) else f"a {type(self.draft).__name__}"
+            raise EdgeLLMError(f'draft must be "{NGRAM}", a hub id or a folder, not {given}.')
+        most = min(self.prefill_chunk, self.max_context or DEFAULT_CONTEXT) - 1
+        default = min(MAX_DRAFTS if self.draft == NGRAM else DEFAULT_DRAFTS, most)
+        object.__setattr__(self, "speculate", self.speculate or default)
 
 
 def refuse_unavailable(**options: object) -> None:

@@ -10,7 +10,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 
 from edgellm.bundle.layout import IR, MANIFEST, WEIGHTS
 
-FORMAT = 3
+FORMAT = 4
 FORMAT_KEY = "edgellm_format"
 _EDITABLE = ("generation", "source")
 
@@ -39,6 +39,7 @@ class Manifest:
     prefix_cache: bool = True  # whether prefixes are reused, and snapshots allocated
     frozen: bool = False  # whether a plain module's weights are constants of its engine
     digests: dict[str, str] = field(default_factory=dict)  # by file name; of the weights, only the header
+    draft: str = ""  # "ngram", or where the drafter came from. Empty for an MTP head, and with no speculation
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(Manifest).items():

@@ -32,6 +32,7 @@ def bench(
     speculate: flags.Speculate = 0,
     random_weights: flags.RandomWeights = False,
     max_sms: Annotated[int | None, Option(help="Run on at most this many of the GPU's SMs.")] = None,
+    draft: flags.Draft = None,
 ) -> None:
     """Time a model on this GPU, against the rate at which its memory can be read."""
     from edgellm.api.loading import compile_model
@@ -41,7 +42,7 @@ def bench(
     from edgellm.tools.bench.module import bench_module
 
     options = Options(dtype, max_context, kernels=kernels, random_weights=random_weights)
-    options = replace(options, quantize=quantize, quantize_head=quantize_head, speculate=speculate)
+    options = replace(options, quantize=quantize, quantize_head=quantize_head, speculate=speculate, draft=draft)
     case = measure.Case(context, new_tokens, batch, repeats, temperature, profile)
     with progress() as tell:
         if is_compiled(model, "auto", options):

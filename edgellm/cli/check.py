@@ -24,6 +24,7 @@ def check(
     activations: flags.Activations = "auto",
     kv_cache: flags.KvCache = None,
     prefix_cache: flags.PrefixCache = True,
+    draft: flags.Draft = None,
 ) -> None:
     """Say from the config alone whether a model compiles and fits."""
     options = Options(
@@ -42,6 +43,7 @@ def check(
         vision=vision,
         max_image_tokens=max_image_tokens,
         prefix_cache=prefix_cache,
+        draft=draft,
     )
     with progress() as tell:
         from edgellm.api.pipeline import analyse

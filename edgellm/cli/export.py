@@ -34,6 +34,7 @@ def export(
     activations: flags.Activations = "auto",
     kv_cache: flags.KvCache = None,
     prefix_cache: flags.PrefixCache = True,
+    draft: flags.Draft = None,
 ) -> None:
     """Compile a model, and write it as a bundle."""
     options = Options(
@@ -54,6 +55,7 @@ def export(
         vision=vision,
         max_image_tokens=max_image_tokens,
         prefix_cache=prefix_cache,
+        draft=draft,
     )
     with progress() as tell:
         from edgellm.lowering.destination import find_destination

@@ -23,7 +23,8 @@ Quantize = Annotated[str | None, Option(help="Round a float checkpoint's weights
 QuantizeHead = Annotated[bool, Option("--quantize-head", help="Round the output head too.")]
 Activations = Annotated[str, Option(help="Inputs of FP8 and NVFP4 GEMMs in prefill: auto, float or rounded.")]
 KvCache = Annotated[str | None, Option(help="fp8, to halve the KV cache.")]
-Speculate = Annotated[int, Option(help="Tokens that the checkpoint's MTP head drafts a step.")]
+Speculate = Annotated[int, Option(help="The most drafts in a round. With no --draft, the MTP head makes them.")]
+Draft = Annotated[str | None, Option(help="Speculate with ngram, a smaller model or an EAGLE-3 head.")]
 Vision = Annotated[
     bool | None, Option("--vision/--no-vision", help="Include the vision tower. The default depends on the model.")
 ]

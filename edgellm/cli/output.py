@@ -33,6 +33,8 @@ def summary(report: Mapping[str, Any]) -> Iterator[str]:
         f"{report['architecture']} for {report['target']}: {report['dtype']}, "
         f"{report['context']:,} tokens, batch {report['max_batch']}"
     )
+    if report["speculate"]:
+        yield f"Speculation: up to {report['speculate']} drafts a round, from {report['draft'] or 'its MTP head'}"
     yield f"{len(report['groups'])} group{'s' * (len(report['groups']) != 1)} of layers:"
     for group in report["groups"]:
         yield f"  {group['name']}: {len(group['layers'])} like {group['layers'][0]}"

@@ -52,6 +52,7 @@ def run(
     min_new_tokens: Annotated[int | None, Option(help="Allow no stop token before this many.")] = None,
     chat_template_kwargs: Annotated[str | None, Option(metavar="JSON", help="Variables for the chat template.")] = None,
     no_prefix_cache: Annotated[bool, Option("--no-prefix-cache", help="Compute each prompt from its start.")] = False,
+    draft: flags.Draft = None,
 ) -> None:
     """Answer a prompt, or hold a chat."""
     options = Options(
@@ -65,6 +66,7 @@ def run(
         kv_cache=kv_cache,
         speculate=speculate,
         max_image_tokens=max_image_tokens,
+        draft=draft,
     )
     prompt = given_text(prompt, prompt_file)
     shown = _image_parts(image, raw) if image else []

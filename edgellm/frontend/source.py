@@ -41,6 +41,8 @@ _MATCH_THEM = "Use the config that came with these weights."
 class Source:
     folder: Path | None
     adapter: Adapter | None = None
+    drafter: Source | None = None  # the checkpoint that `draft` names
+    tapped_layers: tuple[int, ...] = ()  # those whose inputs the drafter reads
     weights_under: tuple[str, ...] = ("",)  # the folders that hold weights, within the checkpoint's
 
     def __init__(self, model: object, options: Options) -> None:
@@ -48,8 +50,9 @@ class Source:
         if self.loaded is not None:
             if getattr(self.loaded, "hf_quantizer", None) or getattr(self.loaded, "is_quantized", False):
                 raise EdgeLLMError("A model that was loaded quantized cannot be traced. Give its folder or hub id.")
-            if options.speculate:
+            if options.mtp:
                 raise no_head("transformers drops it on loading, so give the folder or the hub id")
+            self._refuse_drafting(self.loaded.config)
             self.name = str(self.loaded.name_or_path)
             self.dtype = self._choose_dtype(self.loaded.dtype)
             self.model = self._copy_of_loaded()
@@ -108,7 +111,7 @@ class Source:
         resized = self.adapter is not None and self._follow_vocabulary(checkpoint)
         untied = self._untie(checkpoint)
         self._check(checkpoint)
-        told = (resized, untied, checkpoint.layers, self.scheme.method, self.options.kv_cache, self.options.speculate)
+        told = (resized, untied, checkpoint.layers, self.scheme.method, self.options.kv_cache, self.options.mtp)
         return any(told)
 
     def _check_on_hub(self, folder: Path) -> None:
@@ -126,7 +129,7 @@ class Source:
 
     def _check(self, checkpoint: Checkpoint) -> None:
         self._refuse_rounding_twice(bool(checkpoint.layers))
-        if self.options.speculate and MARK not in checkpoint.shapes:
+        if self.options.mtp and MARK not in checkpoint.shapes:
             raise no_head(f"{self.name} lacks {MARK}, so leave speculate out")
         self._find(checkpoint, self._certain())
 
@@ -136,7 +139,7 @@ class Source:
         parts = [model.get_decoder(), model.get_output_embeddings()]
         parts += [model.get_encoder()] if model.config.is_encoder_decoder else []
         parts += [model.base_model.visual] if self.images else []
-        parts += [model.mtp] if self.options.speculate else []
+        parts += [model.mtp] if self.options.mtp else []
         certain = {id(tensor) for part in parts if part not in (None, model) for tensor in part.parameters()}
         return [name for name, tensor in model.named_parameters() if id(tensor) in certain]
 
@@ -250,16 +253,23 @@ class Source:
         return GenerationSettings(self.name, self.model, folder, tokenizer, self.context)
 
     def _skeleton(self, config: Any) -> Any:
-        if self.options.speculate and needs_whole_model(config):
+        self._refuse_drafting(config)
+        if self.options.mtp and needs_whole_model(config):
             raise no_head(f"{config.model_type} has none, so leave speculate out")
         whole = includes_tower(config, self.options) or needs_whole_model(config)
         model = skeleton.from_config(config, getattr(torch, self.dtype), self.options.trust_remote_code, whole)
-        if self.options.speculate:
+        if self.options.mtp:
             attach_head(model)
         return model
 
     def _copy_of_loaded(self) -> Any:
         return skeleton.from_model(self.loaded, getattr(torch, self.dtype))
+
+    def _refuse_drafting(self, config: Any) -> None:
+        if (option := self.options.speculation_option) and config.is_encoder_decoder:
+            raise EdgeLLMError(
+                f"{option} is for decoder-only models, and {config.model_type} has an encoder. Leave it out."
+            )
 
     def _refuse_rounding_twice(self, quantized: bool) -> None:
         if quantized and self.options.quantize:

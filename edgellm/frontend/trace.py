@@ -16,7 +16,7 @@ from edgellm.frontend.export import decomposed, export, refusing, tracing
 from edgellm.frontend.guards import Assumptions
 from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.cache import TracingCache
-from edgellm.frontend.hf.draft import DraftStep, no_head
+from edgellm.frontend.hf.draft import DraftStep, layer_inputs, no_head
 from edgellm.frontend.hf.hooks import Hooks
 from edgellm.frontend.hf.vision_step import image_examples, merged_arguments
 from edgellm.frontend.source import Source
@@ -26,13 +26,15 @@ from edgellm.ir.graph import GraphRole
 
 
 class Step(nn.Module):
-    """(tokens[B, S], past[B], count[B], length[B]) -> (logits[B, S, vocabulary], *updated state).
+    """(tokens[B, S], past[B], count[B], length[B]) -> (logits[B, S, vocabulary], *tapped, *updated state).
 
     `past` tokens came before these, the first `count` of the S are real, and the text being fed has `length` in all.
+    `tapped` are the inputs of `tapped_layers`.
     """
 
-    def __init__(self, model: Any, capacity: int) -> None:
+    def __init__(self, model: Any, capacity: int, tapped_layers: Sequence[int] = ()) -> None:
         super().__init__()
+        self.tapped_layers = tapped_layers
         self.model, self.capacity, self.hooks = model, capacity, Hooks(model)
         arguments = inspect.signature(model.forward).parameters
         if "past_key_values" not in arguments:
@@ -49,16 +51,19 @@ class Step(nn.Module):
         positions = {"position_ids": past[:, None] + offsets} if self.takes_positions else {}
         given = {"input_ids": tokens.long(), **positions}
         given = merged_arguments(self.model, **given, **image) if image else given
-        logits = self.model(**given, past_key_values=cache, use_cache=True).logits
+        with layer_inputs(self.model, self.tapped_layers) as tapped:
+            logits = self.model(**given, past_key_values=cache, use_cache=True).logits
         if cache.convolving or not cache.updated:
             raise UnsupportedError("state that is kept outside the cache's own methods")
-        return logits.float(), *cache.updated.values()
+        return logits.float(), *tapped, *cache.updated.values()
 
 
 def trace(source: Source) -> Module:
-    """A module with the graph "body" and, to speculate, "draft"."""
+    """A module with the graph "body" and, for an MTP head, "draft"."""
     chunk, batch = min(source.options.prefill_chunk, source.context), source.options.max_batch
-    ranges = {"tokens": Range(1, chunk, chunk)} | ({"batch": Range(1, batch, batch)} if batch > 1 else {})
+    if chunk <= source.options.speculate:
+        raise EdgeLLMError("max_context and prefill_chunk must be larger than speculate.")
+    ranges = step_ranges(source)
     dims = {name: torch.export.Dim(name, min=1, max=bounds.max) for name, bounds in ranges.items()}
     by_sequence = {0: dims["batch"]} if batch > 1 else {}
     # Example sizes of 1 would be specialised.
@@ -67,7 +72,7 @@ def trace(source: Source) -> Module:
     by_token, image = by_sequence | {1: dims["tokens"]}, image_examples(source.model, example) if source.images else {}
     image_shapes = {name: by_token if each.ndim > 1 else by_sequence for name, each in image.items()}
     with tracing(source.model, refusal):
-        step = Step(source.model, source.context + source.options.speculate)
+        step = Step(source.model, source.context, source.tapped_layers)
         with step.hooks.installed():
             program = export(step, (example, *lengths, image), {}, [by_token, *[by_sequence] * 3, image_shapes])
         program = decomposed(program)
@@ -75,32 +80,38 @@ def trace(source: Source) -> Module:
         graph = to_graph(
             "body", "decoder", program, {"tokens": ("batch", "tokens")}, ranges, source.constants, root="model."
         )
-    return Module({"body": graph} | ({"draft": _draft(source, step, chunk)} if source.options.speculate else {}))
+    return Module({"body": graph} | ({"draft": _mtp_head(source, step)} if source.options.mtp else {}))
 
 
-def _draft(source: Source, base: Step, chunk: int) -> Graph:
+def step_ranges(source: Source) -> dict[str, Range]:
+    chunk, batch = min(source.options.prefill_chunk, source.context), source.options.max_batch
+    return {"tokens": Range(1, chunk, chunk)} | ({"batch": Range(1, batch, batch)} if batch > 1 else {})
+
+
+def _mtp_head(source: Source, base: Step) -> Graph:
     if not source.checkpoint and not getattr(source.config, "mtp_num_hidden_layers", 0):
         raise no_head("this config has no mtp_num_hidden_layers, so leave speculate out")
-    if chunk <= source.options.speculate:
-        raise EdgeLLMError("max_context and prefill_chunk must be larger than speculate.")
-    tokens, one = torch.zeros(1, 2, dtype=torch.int32), torch.ones(1, dtype=torch.int32)
-    hidden, varying = (
-        torch.zeros(1, 2, source.config.hidden_size, dtype=source.model.dtype),
-        {1: torch.export.Dim("tokens", min=1, max=chunk)},
-    )
-    with tracing(source.model, refusal):
-        with base.hooks.installed():
-            step = DraftStep(source.model, base.capacity, base.hooks)
-            program = export(step, (tokens, one, hidden, one.clone()), {}, [varying, {}, varying, {}])
-        program = decomposed(program)
-    with refusing(source.model, refusal):
-        ranges = {"tokens": Range(1, chunk, chunk)}
-        graph = to_graph(
-            "draft", "draft", program, {"tokens": ("batch", "tokens")}, ranges, source.constants, root="model."
-        )
+    step = DraftStep(source.model, base.capacity, base.hooks)
+    graph = trace_head(source, "draft", step, base.hooks, source.config.hidden_size)
     for state in (value for value in graph.inputs if value.is_state):
         state.name = f"draft{state.name}"
     return graph
+
+
+def trace_head(source: Source, role: GraphRole, step: nn.Module, hooks: Hooks, width: int) -> Graph:
+    """A part of a draft head. `step` takes (tokens[B, S], past[B], hidden[B, S, width], again[1])."""
+    ranges = step_ranges(source)
+    dims = {name: torch.export.Dim(name, min=1, max=bounds.max) for name, bounds in ranges.items()}
+    by_sequence = {0: dims["batch"]} if "batch" in dims else {}
+    by_token, tokens = by_sequence | {1: dims["tokens"]}, torch.zeros(1 + len(by_sequence), 2, dtype=torch.int32)
+    past, again = (torch.ones(rows, dtype=torch.int32) for rows in (len(tokens), 1))
+    hidden = torch.zeros(*tokens.shape, width, dtype=source.model.dtype)
+    with tracing(source.model, refusal):
+        with hooks.installed():
+            program = export(step, (tokens, past, hidden, again), {}, [by_token, by_sequence, by_token, {}])
+        program = decomposed(program)
+    with refusing(source.model, refusal):
+        return to_graph(role, role, program, {"tokens": ("batch", "tokens")}, ranges, source.constants, root="model.")
 
 
 def to_graph(

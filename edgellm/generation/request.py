@@ -37,6 +37,14 @@ class Rounds:
     accepted_drafts: int = 0
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
+    proposed_drafts: int = 0
+
+    def add(self, drafts: int, kept: int, draft_seconds: float, verify_seconds: float) -> None:
+        self.count += 1
+        self.proposed_drafts += drafts
+        self.accepted_drafts += kept
+        self.draft_seconds += draft_seconds
+        self.verify_seconds += verify_seconds
 
 
 @dataclass(eq=False)
@@ -51,6 +59,7 @@ class Request:
     stable: int | None = None  # tokens of the prompt that the next turn's will start with; None for all
     lookahead: int | None = None  # unread tokens at which it pauses
     group: object = None  # requests of one call decode only when none of them can be prefilled
+    speculate: int | None = None  # the drafts of each round, if their number is not to adapt
 
     output: list[Pick] = field(default_factory=list)
     times: list[float] = field(default_factory=list)  # when each of `output` came

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from edgellm.generation.request import Request
 from edgellm.generation.scheduler import MAX_PREFILLS
-from edgellm.generation.speculation import Speculator
+from edgellm.generation.speculation import ROUND_TOKENS, Speculator
 from edgellm.generation.state import SlotState
 from edgellm.generation.steps import Admit, Decode, Prefill, Step
 from edgellm.generation.traits import Traits
@@ -49,7 +49,8 @@ class Runner:
         self.cursor = Cursor(*(self.inputs[name] for name in Cursor._fields))
         self.vocabulary, self.row_bytes = head.outputs[0].dim(-1), prefill.outputs[0].type.nbytes({"tokens": 1})
         self.chunk_hidden = device.allocate(self.row_bytes * round_up(traits.chunk, min(SCORED_TOKENS, traits.chunk)))
-        self.logits = device.allocate(4 * self.vocabulary * max(traits.slots, self.scored_rows, traits.drafts + 1))
+        rows = max(traits.slots, self.scored_rows, ROUND_TOKENS if traits.drafts else 1)
+        self.logits = device.allocate(4 * self.vocabulary * rows)
         self.sampler = machine.sampler(self.head_program, traits.slots)
         self.state = SlotState(machine, self.stateful_programs(), traits.slots, snapshot if traits.prefix_cache else {})
         self.speculator = None
@@ -69,11 +70,13 @@ class Runner:
 
     def launch(self, step: Step) -> Launched | None:
         """None for a step that picks no token, and so need not be waited for."""
-        if self.speculator and not (isinstance(step, Decode) and step.drafts):
-            self.speculator.stop()
+        if speculator := self.speculator:
+            speculator.prepare(step)
         if isinstance(step, Admit):
             self.state.admit(step)
             self.start(step)
+            if speculator:
+                speculator.drafter.admit(step)
             return None
         if isinstance(step, Prefill):
             self._prefill(step)
@@ -84,8 +87,8 @@ class Runner:
             self.feed([step.request], [step.slot], [step.end - 1])
             self.device.replay(("head", 1), partial(self.head, 1))
             self.device.replay(("sample", 1), partial(self.sample, 1))
-        elif self.speculator and step.drafts:
-            self.speculator.queue_round(step.slots[0], len(step.requests[0].tokens) - 1 + step.unread, events)
+        elif speculator and step.drafts:
+            speculator.queue_round(step, events)
         else:
             if not step.continues:
                 self.feed(step.requests, step.slots, [len(request.tokens) - 1 for request in step.requests])
@@ -93,6 +96,8 @@ class Runner:
             self.decode(rows)
             self.device.replay(("sample", rows), partial(self.sample, rows))
         self.device.record(events[-1])
+        if speculator and not (isinstance(step, Decode) and step.drafts):
+            speculator.drafter.follow_step(step.slots if isinstance(step, Decode) else (step.slot,))
         return Launched(step, events)
 
     def collect(self, launched: Launched) -> list[list[Pick]]:
@@ -103,16 +108,18 @@ class Runner:
             return [self.read(step.request, step.slot)]
         results = list(map(self.read, step.requests, step.slots))
         if self.speculator and step.drafts:
-            self.speculator.finish_round(step.requests[0], len(results[0]), events)
+            self.speculator.finish_round(step, list(map(len, results)), events)
         return results
 
     def reset(self) -> None:
         """Goes with `Scheduler.reset`."""
         if self.speculator:
-            self.speculator.slot = None
+            self.speculator.reset()
 
     def stateful_programs(self) -> list[str]:
-        return list(self.machine.programs)
+        """A second model moves its state itself."""
+        apart = "draft" if self.traits.drafting.kind == "model" else None
+        return [name for name, graph in self.machine.programs.items() if graph.role != apart]
 
     def start(self, step: Admit) -> None:
         """Follows the state's own admission."""
@@ -185,13 +192,13 @@ class Runner:
             last = self.chunk_hidden + (step.end - step.start - 1) * self.row_bytes
             self.device.copy(self.inputs["hidden"], last, self.row_bytes)
             if self.speculator:
-                self.speculator.follow_prefill(request.tokens, step.start, step.padded, self.chunk_hidden)
+                self.speculator.drafter.follow_prefill(step, step.start, step.padded, self.chunk_hidden)
         for position in () if step.padded else range(step.start, step.end):
             self.upload(request.conditioning.chunk_inputs(self.machine, position, 1))
             self.feed([request], [step.slot], [position], len(request.tokens))
             self.device.replay(("forward", 1), partial(self.forward, 1))
             if self.speculator:
-                self.speculator.follow_prefill(request.tokens, position, 1, self.inputs["hidden"])
+                self.speculator.drafter.follow_prefill(step, position, 1, self.inputs["hidden"])
         for number in step.snapshots:
             self.state.take_snapshot(step.slot, number)
         self.device.record(event)

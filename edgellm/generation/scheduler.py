@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from itertools import count
 
+from edgellm.generation.drafting.policy import DraftPolicy
 from edgellm.generation.prefixes import place
 from edgellm.generation.request import Request
 from edgellm.generation.slots import Slot
@@ -22,7 +23,8 @@ MAX_PREFILLS = 4  # in one budget, since a short prefill takes nearly as long as
 
 
 class Scheduler:
-    def __init__(self, traits: Traits) -> None:
+    def __init__(self, traits: Traits, policy: DraftPolicy | None = None) -> None:
+        self.policy, self._last_drafts = policy, 0
         self.traits, self.slots = traits, [Slot(index) for index in range(traits.slots)]
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Slot] = {}  # oldest first
@@ -45,7 +47,9 @@ class Scheduler:
         self.waiting = deque(request for request in self.waiting if not request.over)
         to_prefill = next(iter(self._prefilling), None) or self._admissible()
         rows = self._decode_rows(to_prefill and to_prefill.group)
-        steps: list[Step] = [self._decode(rows, 0, alone=not to_prefill)] if rows else []
+        # A round starts from what a step of the same rows left, and must be read before any other kind of step.
+        drafts = self._drafts(self.policy, rows, 0) if self.policy and not to_prefill else 0
+        steps: list[Step] = [self._decode(rows, 0, drafts)] if rows else []
         budget = self.traits.chunk if to_prefill else 0
         while budget > 0 and (next_up := self._next_prefill(steps)):
             step = self._prefill(next_up, budget)
@@ -55,22 +59,33 @@ class Scheduler:
             budget -= max(step.end - step.start, ceil_div(self.traits.chunk, MAX_PREFILLS))
         return steps
 
-    def follow(self, step: Prefill | Decode) -> Decode | None:
-        """The decode step to queue behind `step` before its tokens are known, if nothing else needs doing."""
-        rows, most = self._last_rows, 1 + (step.drafts if isinstance(step, Decode) else 0)
+    def follow(self, step: Prefill | Decode | None) -> Decode | None:
+        """The decode step to queue behind `step` before its tokens are known, if nothing else needs doing.
+
+        With None, it is the one to queue now that the last step has been read.
+        """
+        rows, most = self._last_rows, 1 + step.drafts if isinstance(step, Decode) else int(step is not None)
         if not rows or self._prefilling or self._admissible():
             return None
         for request, slot in self.running.items():
             if request.over or slot.poisoned or request.paused == (request in rows):
                 return None
-        reach = most + (self.traits.drafts if most > 1 else 0)  # only a round can follow a round unread
         for request in rows:
-            if request.generated + most >= request.limit or self._switches_rope(request, reach):
+            if request.generated + most >= request.limit:
                 return None
-        return self._decode(rows, most, alone=True)
+            if self.running[request].namespace != self._namespace(request, most):
+                return None
+        if not self.policy:
+            return self._decode(rows, most, 0)
+        drafts = self._drafts(self.policy, rows, most)
+        if most and (drafts != most - 1 or (drafts and self.policy.drafter.on_host)):
+            return None  # the host needs the tokens first
+        return self._decode(rows, most, drafts)
 
     def complete(self, step: Prefill | Decode, results: Sequence[Sequence[Pick]]) -> None:
         """`results` has the tokens that the step gave each of its requests."""
+        if self.policy and isinstance(step, Decode):
+            self.policy.count_step(step.drafts)
         for request, picks in zip(step.requests if isinstance(step, Decode) else [step.request], results, strict=True):
             slot = self.running[request]
             for pick in picks:
@@ -100,13 +115,10 @@ class Scheduler:
             request.rewind(self.traits.resumable)
         self.waiting = deque(requests)
 
-    def _namespace(self, request: Request) -> Hashable:
+    def _namespace(self, request: Request, more: int = 0) -> Hashable:
+        """As it will be after `more` tokens."""
         switch = self.traits.rope_switch
-        return request.conditioning.namespace, switch is not None and len(request.tokens) > switch
-
-    def _switches_rope(self, request: Request, more: int) -> bool:
-        switch = self.traits.rope_switch
-        return switch is not None and len(request.tokens) <= switch < len(request.tokens) + more
+        return request.conditioning.namespace, switch is not None and len(request.tokens) + more > switch
 
     def _decode_rows(self, held: object) -> tuple[Request, ...]:
         """The group `held` waits, if there is one."""
@@ -119,13 +131,18 @@ class Scheduler:
             rows = [request for request in rows if len(request.tokens) == len(leader.tokens)]
         return tuple(rows)
 
-    def _decode(self, rows: tuple[Request, ...], unread: int, alone: bool) -> Decode:
-        """`unread` is the most tokens that the step before it may yet give. If `alone`, no prefill comes with it."""
-        continues, self._last_rows, now = rows == self._last_rows, rows, next(self._clock)
-        # A drafter serves one request, and starts from the hidden state that its step before left.
-        drafts = self.traits.drafts if alone and continues and len(rows) == 1 else 0
-        if self._switches_rope(rows[0], unread + drafts):
-            drafts = 0
+    def _drafts(self, policy: DraftPolicy, rows: tuple[Request, ...], unread: int) -> int:
+        """No draft passes the context's end, or longrope's switch. Rows in lockstep would keep different numbers."""
+        traits, switch = self.traits, self.traits.rope_switch or 0
+        if not (traits.drafts and rows and rows == self._last_rows) or (traits.lockstep and len(rows) > 1):
+            return 0
+        last = traits.context - 1
+        room = min((min(switch, last) if len(r.tokens) <= switch else last) - len(r.tokens) for r in rows)
+        return policy.choose(rows, unread, room - unread, self._last_drafts)
+
+    def _decode(self, rows: tuple[Request, ...], unread: int, drafts: int) -> Decode:
+        """`unread` is the most tokens that the step before it may yet give."""
+        continues, self._last_rows, self._last_drafts, now = rows == self._last_rows, rows, drafts, next(self._clock)
         for request in rows:
             slot = self.running[request]
             slot.last_used, slot.written = now, max(slot.written, len(request.tokens) + unread + drafts)
@@ -185,10 +202,10 @@ class Scheduler:
         return Prefill(request, slot.index, start, end, padded, taken, samples)
 
     def _poison(self, request: Request, slot: Slot) -> None:
-        """An earlier request may have left the NaN, in a place that it never read. So each gets one clean retry."""
+        """The NaN may be a rejected draft's, or one that an earlier request left unread. So each gets a clean retry."""
         if not request.over:
             request.failed = request.finished = request.retried
-            request.retried, request.reuse = True, False
+            request.retried, request.reuse, request.speculate = True, False, 0
         slot.poisoned = True
 
     def _preempt(self, request: Request, first: bool) -> None:

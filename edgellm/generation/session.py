@@ -30,7 +30,8 @@ LOOKAHEAD = 16  # tokens that a stream may be ahead of its reader. It then pause
 
 class Session:
     def __init__(self, runner: Runner) -> None:
-        self.runner, self.machine, self.scheduler = runner, runner.machine, Scheduler(runner.traits)
+        self.runner, self.machine = runner, runner.machine
+        self.scheduler = Scheduler(runner.traits, runner.speculator.policy if runner.speculator else None)
         self.closed = False
         self._arrivals: deque[Request] = deque()
         self._launched: deque[Launched] = deque()
@@ -187,6 +188,9 @@ class Session:
             self._launched.extend(filter(None, [self.runner.launch(step)]))
         if self._launched:
             self._collect()
+        # A step that had to wait for these tokens is queued before the callers get them, and take their time.
+        if not self._launched and self.scheduler.policy and (step := self.scheduler.follow(None)):
+            self._launched.extend(filter(None, [self.runner.launch(step)]))
 
     def _collect(self) -> None:
         launched = self._launched.popleft()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from edgellm.generation.traits import Traits
+from edgellm.generation.traits import Rings, Traits
 from edgellm.passes.memory import SNAPSHOTS
 
 
@@ -42,12 +42,13 @@ class Slot:
         """
         if not traits.resumable:
             return 0, None
-        live = len(self.keys) if traits.recurrent else min(shared, length - 1)
+        paired = traits.drafting.kind == "head"  # its last entry depends on the token after, which must be shared too
+        live = len(self.keys) if traits.recurrent else max(0, min(shared - paired, length - 1))
         points: list[tuple[int, int | None]] = (
             [(live, None)] if live < length and (free or not traits.recurrent) else []
         )
         points += [(count, number) for number, count in self.snapshots.items()]
-        usable = (point for point in points if point[0] <= shared and self._keeps_windows(point[0], traits))
+        usable = (p for p in points if p[0] <= shared and keeps_windows(traits.rings, p[0], self.written))
         return max(usable, key=lambda point: point[0], default=(0, None))
 
     def plan_snapshots(self, points: list[int]) -> dict[int, int]:
@@ -56,6 +57,7 @@ class Slot:
         numbers = sorted(range(SNAPSHOTS), key=lambda n: (kept.get(n) == self.branch, kept.get(n, 0)))
         return dict(zip(numbers, dict.fromkeys(points), strict=False))
 
-    def _keeps_windows(self, position: int, traits: Traits) -> bool:
-        """Whether no ring has overwritten a key that the token at `position` sees."""
-        return all(max(0, position - window + 1) >= self.written - capacity for capacity, window in traits.rings)
+
+def keeps_windows(rings: Rings, position: int, written: int) -> bool:
+    """Whether no ring has overwritten a key that the token at `position` sees."""
+    return all(max(0, position - window + 1) >= written - capacity for capacity, window in rings)

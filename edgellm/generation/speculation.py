@@ -1,113 +1,111 @@
-"""Speculative decoding of one sequence, with its MTP head. A round is two CUDA graphs, and needs nothing from the host.
+"""Rounds of speculative decoding. A drafter proposes tokens for each row, and one CUDA graph verifies them.
 
-The first drafts tokens. The second runs the target model on the last token and the drafts, picks its own token after
-each, and keeps the drafts that match. Nothing is undone: KV entries past the kept length are masked and then
-overwritten, and recurrent state is kept after each token, in a history, so the next round starts from the kept one.
+That runs the target model on each row's last token and its drafts, picks its own token after each, and keeps the drafts
+that match. Nothing is undone: KV entries past the kept length are masked and then overwritten, and recurrent state is
+kept after each token, in a history, so the next round starts from the kept one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from edgellm.generation.request import Request
+from edgellm.base.options import MAX_DRAFTS
+from edgellm.generation.drafting.costs import Costs
+from edgellm.generation.drafting.drafter import Drafter
+from edgellm.generation.drafting.head import DraftHead
+from edgellm.generation.drafting.ngrams import NgramDrafter
+from edgellm.generation.drafting.policy import DraftPolicy
+from edgellm.generation.drafting.second_model import SecondModel
 from edgellm.generation.state import SlotState
+from edgellm.generation.steps import Decode, Step
 from edgellm.generation.traits import Traits
 from edgellm.passes.rollback import history_name
-from edgellm.runtime.machine import Cursor, Machine, Sampler
+from edgellm.passes.rounds import round_suffix
+from edgellm.passes.specialise import batch_bucket
+from edgellm.runtime.machine import Cursor, Machine, Round, Sampler
+
+ROUND_TOKENS = MAX_DRAFTS + 1  # of all its rows together
 
 
 class Speculator:
     def __init__(
         self, machine: Machine, sampler: Sampler, state: SlotState, cursor: Cursor, logits: int, traits: Traits
     ) -> None:
-        self.machine, self.device, self.inputs = machine, machine.device, machine.inputs
-        self.sampler, self.state, self.cursor, self.logits, self.rows = (
-            sampler,
-            state,
-            cursor,
-            logits,
-            traits.drafts + 1,
-        )
-        device, self.row_bytes = self.device, machine.programs["decode"].outputs[0].type.nbytes()
-        self.verified = device.allocate(self.rows * self.row_bytes)  # the target's hidden states in the last round
-        self.drafted = [device.allocate(traits.chunk * self.row_bytes), device.allocate(self.row_bytes)]
-        self.picked, self.shifted = device.allocate(4 * self.rows), device.allocate(4 * traits.chunk)
-        self.draft_token, self.draft_past, self.no, self.yes = (device.allocate(4) for _ in range(4))
-        device.upload(self.yes, np.ones(1, np.int32))
-        self.slot: int | None = None  # the one whose recurrent state is in the history
-        self.kept = 0  # its place there, after the last round that was read
+        self.machine, self.device, self.traits = machine, machine.device, traits
+        self.sampler, self.state, self.cursor, self.logits = sampler, state, cursor, logits
+        self.verified = self.device.allocate(ROUND_TOKENS * machine.programs["decode"].outputs[0].type.nbytes())
+        self.count, *self._buffers = (self.device.allocate(4 * ROUND_TOKENS) for _ in range(5))
+        self.drafter, drafting = self._open_drafter(), traits.drafting
+        costs = Costs.of(drafting.target_work, drafting.work, machine.multiprocessors)
+        self.policy = DraftPolicy(self.drafter, drafting.shapes, costs)
+        # Of the run of rounds in progress. Its rows' recurrent state is in the history, at what the last round kept.
+        self._round: Round | None = None
+        self._slots: tuple[int, ...] = ()
+        self._kept: list[int] = []
 
-    def follow_prefill(self, tokens: list[int], start: int, length: int, hidden: int) -> None:
-        """Fills the head's KV cache for the `length` tokens that have just run, each paired with the one after it.
+    def prepare(self, step: Step) -> None:
+        """Before any step. Unless it goes on with a run of rounds, every round must have been read."""
+        drafts = step.drafts if isinstance(step, Decode) and step.continues else None
+        if self._round and drafts != self._round.width - 1:
+            for slot, entry, size in self._histories(self._round):
+                self.device.copy(slot, entry, size)
+            self.drafter.end(self._round, self._kept)
+            self._round = None
+        if drafts is None:
+            self.drafter.leave()
 
-        The last token's entry is written again once the token after it is known.
-        """
-        following = (tokens[start + 1 : start + 1 + length] + tokens[-1:] * length)[:length]
-        self.device.upload(self.shifted, np.array(following, np.int32))
-        given = {"tokens": self.shifted, "hidden": hidden, "again": self.no}
-        run = partial(self.machine.run, "draft_prefill", {"tokens": length}, self.drafted[0], **given)
-        self.device.replay(("draft_prefill", length, hidden), run)
-
-    def queue_round(self, slot: int, past: int, events: Sequence[Any]) -> None:
-        """It follows a step of this slot alone. `past` is the cursor's, and is needed only for a first round."""
-        if self.slot is None:
-            self._start(slot, past)
+    def queue_round(self, step: Decode, events: Sequence[Any]) -> None:
+        """It follows a step of the same rows, which must have been read unless it was a round of the same shape."""
+        round = self._round or self._begin(step)
         self.device.record(events[0])
-        self.device.replay("draft", self._draft)
+        self.drafter.propose(step, round)
         self.device.record(events[1])
-        self.device.replay("verify", self._verify)
+        self.device.replay(("verify", round), partial(self._verify, round))
 
-    def finish_round(self, request: Request, tokens: int, events: Sequence[Any]) -> None:
-        self.kept = tokens - 1
-        if not request.over:
-            request.rounds.count += 1
-            request.rounds.accepted_drafts += self.kept
-            request.rounds.draft_seconds += self.device.seconds(events[0], events[1])
-            request.rounds.verify_seconds += self.device.seconds(events[1], events[2])
+    def finish_round(self, step: Decode, tokens: Sequence[int], events: Sequence[Any]) -> None:
+        """`tokens` is how many it gave each request."""
+        self._kept = [count - 1 for count in tokens]
+        drafting, verifying = self.device.seconds(*events[:2]), self.device.seconds(*events[1:])
+        for request, slot, kept in zip(step.requests, step.slots, self._kept, strict=True):
+            self.drafter.hear(request, slot, step.drafts, kept)
+            if not request.over:
+                request.rounds.add(step.drafts, kept, drafting, verifying)
 
-    def stop(self) -> None:
-        """Puts the recurrent state back in its slot, for any other kind of step. Every round must have been read."""
-        if self.slot is not None:
-            for name in self.state.recurrent:
-                size = self.state.sizes[name]
-                kept = self.inputs[history_name(name)] + self.kept * size
-                self.device.copy(self.state.address(name, self.slot), kept, size)
-            self.device.upload(self.inputs["count"], np.ones(1, np.int32))
-            self.slot = None
+    def reset(self) -> None:
+        self._round = None
+        self.drafter.reset()
 
-    def _start(self, slot: int, past: int) -> None:
-        """As if a round had just kept no draft."""
-        device = self.device
+    def _open_drafter(self) -> Drafter:
+        kind, shared = self.traits.drafting.kind, (self.machine, self.sampler, self.cursor, self.logits, self.traits)
+        if kind == "head":
+            return DraftHead(*shared, self.verified)
+        return SecondModel(*shared) if kind == "model" else NgramDrafter(self.device)
+
+    def _begin(self, step: Decode) -> Round:
+        round = Round(batch_bucket(len(step.slots), self.traits.slots)[0], step.drafts + 1, *self._buffers)
+        self._round, self._slots, self._kept = round, step.slots, self.drafter.begin(step, round)
+        for slot, entry, size in self._histories(round):
+            self.device.copy(entry, slot, size)
+        proposed, kept = np.zeros((round.rows, round.width), np.int32), np.zeros(round.rows, np.int32)
+        proposed[: len(step.slots), 0], kept[: len(step.slots)] = [r.tokens[-1] for r in step.requests], self._kept
+        self.device.upload(round.proposed, proposed)
+        self.device.upload(round.kept, kept)
+        self.device.upload(self.count, np.full(round.rows, round.width, np.int32))
+        return round
+
+    def _histories(self, round: Round) -> Iterator[tuple[int, int, int]]:
+        """For each recurrent state of each row: its address in its slot, that of its kept entry, and its size."""
         for name in self.state.recurrent:
-            device.copy(self.inputs[history_name(name)], self.state.address(name, slot), self.state.sizes[name])
-        for address, value in (
-            (self.inputs["count"], self.rows),
-            (self.inputs["kept"], 0),
-            (self.draft_past, past - 1),
-        ):
-            device.upload(address, np.array([value], np.int32))
-        device.zero(self.verified, self.rows * self.row_bytes)
-        device.copy(self.verified, self.inputs["hidden"], self.row_bytes)
-        device.copy(self.picked, self.cursor.tokens, 4)
-        self.slot = slot
+            size, history = self.state.sizes[name], self.machine.inputs[history_name(name)]
+            for row, (slot, kept) in enumerate(zip(self._slots, self._kept, strict=True)):
+                yield self.state.address(name, slot), history + (row * round.width + kept) * size, size
 
-    def _draft(self) -> None:
-        """The first draft also gives the head's KV cache the target's own states for the tokens that were kept."""
-        run = partial(self.machine.run, past=self.draft_past)
-        for n in range(self.rows - 1):
-            state, before = self.drafted[n % 2], self.drafted[1 - n % 2]
-            if n:
-                run("draft", {}, state, tokens=self.draft_token, hidden=before, again=self.yes)
-            else:
-                run("draft_first", {}, state, tokens=self.picked, hidden=self.verified, again=self.no)
-            run("draft_head", {}, self.logits, hidden=state)
-            self.sampler.draft(n, self.logits, self.cursor, self.draft_token, self.draft_past)
-
-    def _verify(self) -> None:
-        self.machine.run("verify", {}, self.verified)
-        self.machine.run("head_verify", {}, self.logits, hidden=self.verified)
-        self.sampler.verify(self.rows, self.logits, self.cursor, self.picked, self.inputs["kept"], self.draft_past)
+    def _verify(self, round: Round) -> None:
+        suffix = round_suffix(round.rows, round.width - 1, self.traits.drafts)
+        self.machine.run(f"verify{suffix}", {}, self.verified, tokens=round.proposed, count=self.count, kept=round.kept)
+        self.machine.run(f"head_verify{suffix}", {}, self.logits, hidden=self.verified)
+        self.sampler.verify(self.logits, self.cursor, round)

@@ -45,7 +45,7 @@ class Decode:
     slots: tuple[int, ...]
     continues: bool = False  # the step before it had the same rows, and has left their tokens on the device
     unread: bool = False  # the host has not seen those tokens yet
-    drafts: int = 0  # with any, it is a round of speculation for one request
+    drafts: int = 0  # with any, it is a round of speculation
 
 
 Step = Admit | Prefill | Decode

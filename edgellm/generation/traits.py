@@ -3,9 +3,30 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
+from edgellm.generation.work import Work
 from edgellm.ir import Graph, Module, Node, Value
 from edgellm.ir.match import scalar
+from edgellm.passes.rounds import Shape, reads_hidden, round_shapes
+
+Rings = tuple[tuple[int, int], ...]  # of each kind of ring buffer: its capacity, and the keys a token sees
+
+
+class Drafting(NamedTuple):
+    kind: Literal["", "ngram", "model", "head"] = ""
+    shapes: tuple[Shape, ...] = ()  # that a round can have
+    target_work: Work = Work()
+    work: Work = Work()
+    rings: Rings = ()  # the drafter's own
+
+    @classmethod
+    def of(cls, module: Module, drafts: int) -> Drafting:
+        shapes, target = tuple(round_shapes(module, drafts)), Work.of(module["decoder"], module["head"])
+        if (draft := module.find("draft")) is None:
+            return cls("ngram", shapes, target)
+        work = Work.of(draft, module["draft_head"])
+        return cls("head" if reads_hidden(draft) else "model", shapes, target, work, _rings(draft))
 
 
 @dataclass(frozen=True)
@@ -17,10 +38,11 @@ class Traits:
     drafts: int = 0
     prefix_cache: bool = True
     recurrent: bool = False  # its state can go back only to a snapshot
-    rings: tuple[tuple[int, int], ...] = ()  # of each kind of ring buffer: its capacity, and the keys a token sees
+    rings: Rings = ()
     rope_switch: int | None = None  # longrope rotates every key differently once the text is longer than this
     lockstep: bool = False  # its code takes one position for the whole batch
     resumable: bool = True  # all its state follows from a prefill of its tokens. Otherwise it must generate them again
+    drafting: Drafting = Drafting()  # noqa: RUF009 (immutable)
 
     @classmethod
     def of(cls, module: Module, context: int, drafts: int, prefix_cache: bool) -> Traits:
@@ -38,10 +60,11 @@ class Traits:
             rope_switch=_rope_switch(nodes),
             lockstep=any(node.op == "amax" and _is_input(node[0], "past") for node in nodes),
             resumable=processor is None,
+            drafting=Drafting.of(module, drafts) if drafts else Drafting(),
         )
 
 
-def _rings(decoder: Graph) -> tuple[tuple[int, int], ...]:
+def _rings(decoder: Graph) -> Rings:
     """A ring holds its window, less the new token, and a whole chunk."""
     capacities = {value.dim(2) for value in decoder.inputs if value.kind == "ring"}
     return tuple((capacity, capacity - decoder.largest["tokens"] + 1) for capacity in sorted(capacities))

@@ -17,7 +17,7 @@ Kind = Literal[
     "",
     "ring",  # a KV cache that holds only a sliding window, as a ring buffer
     "cross",  # the KV cache of cross-attention, which the encoder writes
-    "history",  # recurrent state after each token of one sequence, so that drafts can be rolled back
+    "history",  # recurrent state after each token of a round, so that drafts can be rolled back
     "zero_points",  # of a low-bit matrix
     "kv_scale",  # of an FP8 KV cache
 ]
@@ -28,6 +28,7 @@ GraphRole = Literal[
     "head",  # hidden states to logits, from which tokens are sampled
     "draft",  # the decoder and the head of a drafter
     "draft_head",
+    "draft_features",  # the decoder's result to the hidden state that a drafter takes
     "encoder",
     "text_encoder",  # a padded batch of texts to an embedding or a score for each
     "vision",

@@ -48,6 +48,17 @@ def rewrite_module(module: Module, rule: Rule) -> int:
     return sum(rewrite(graph, rule) for graph in module.walk())
 
 
+def derive_input(graph: Graph, name: str, derive: Callable[[Builder, Value], Value]) -> None:
+    """Whatever read the input `name`, if there is one, reads what `derive` builds from it or from other inputs."""
+    for given in [value for value in graph.inputs if value.name == name and value.role == "input"]:
+        derived = derive(builder := Builder(), given)
+        for node in graph.nodes:
+            node.operands = [derived if value is given else value for value in node.operands]
+        graph.nodes = builder.nodes + graph.nodes
+        leaves = (value for node in builder.nodes for value in node.inputs if value.producer is None)
+        graph.inputs = list(dict.fromkeys([*(value for value in graph.inputs if value is not given), *leaves]))
+
+
 def copy_nodes(
     builder: Builder, nodes: Sequence[Node], values: dict[Value, Value], sizes: Mapping[str, int] | None = None
 ) -> None:

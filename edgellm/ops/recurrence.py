@@ -1,35 +1,34 @@
 """What the recurrent ops share.
 
-With `history`, such an op keeps its state after each token of one sequence, so that speculation can go back to any of
-them. The state then has S rows, and `count` names the one to start from.
+With `history`, such an op keeps its state after each token, so that speculation can go back to any of them. The state
+then has S rows for each sequence, and `count` names the one of them to start from.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from edgellm.ir import DType, Size, Value
+from edgellm.ir import Builder, DType, Size, Value
 from edgellm.ir.ops import T, require
 from edgellm.ir.rewrite import Rewriter
 from edgellm.ops.lazy_torch import Tensor, torch
 
 
 def state_rows(x: T, history: bool) -> Size:
-    """Recurrent state has a row for each sequence or, as a history, for each token of one sequence."""
-    require(
-        not history or (x.shape[0] == 1 and isinstance(x.shape[1], int)), "a history takes a fixed run of one sequence"
-    )
-    return x.shape[1 if history else 0]
+    """Recurrent state has a row for each sequence or, as a history, for each token of each."""
+    require(not history or all(isinstance(size, int) for size in x.shape[:2]), "a history takes fixed runs of tokens")
+    return x.shape[0] * x.shape[1] if history else x.shape[0]
 
 
 def with_history(step: Callable[..., tuple[Tensor, Tensor]], rows: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
     """For a reference. `step` takes a slice of the tokens, the state and the count."""
-    outputs, states = [], [rows[start]]
-    for token in range(len(rows)):
-        output, state = step(slice(token, token + 1), states[-1], torch.ones(1, dtype=torch.int32))
+    tokens = len(rows) // len(start)
+    outputs, states = [], [rows[start + tokens * torch.arange(len(start))]]
+    for token in range(tokens):
+        output, state = step(slice(token, token + 1), states[-1], torch.ones_like(start))
         outputs.append(output)
         states.append(state)
-    return torch.cat(outputs, 1), torch.cat(states[1:])
+    return torch.cat(outputs, 1), torch.stack(states[1:], 1).flatten(0, 1)
 
 
 def advance(
@@ -39,10 +38,18 @@ def advance(
     if not history:
         output, new = step(b, *inputs, state, count)
         return [output, b.op("store", state, new)]
-    outputs, states = [], [b.op("index_select", state, count, axis=0)]
-    one = b.reshape(b.constant(1, DType.I32), (1,))
-    for token in range(state.dim(0)):
+    outputs, states = [], [one_of_each_run(b, state, count)]
+    one = b.expand(b.reshape(b.constant(1, DType.I32), (1,)), count.shape)
+    for token in range(inputs[0].dim(1)):
         output, new = step(b, *(b.slice(x, 1, token, 1) for x in inputs), states[-1], one)
         outputs.append(output)
         states.append(new)
-    return [b.cat(outputs, 1), b.op("store", state, b.cat(states[1:], 0))]
+    entries = b.cat([b.unsqueeze(each, 1) for each in states[1:]], 1)
+    return [b.cat(outputs, 1), b.op("store", state, b.reshape(entries, state.shape))]
+
+
+def one_of_each_run(b: Builder, rows: Value, chosen: Value) -> Value:
+    """`rows` has an equal run for each sequence, and `chosen` a place within each."""
+    if (runs := chosen.dim(0)) > 1:
+        chosen = b.add(chosen, b.mul(b.cast(b.iota(runs), DType.I32), rows.dim(0) // runs))
+    return b.op("index_select", rows, chosen, axis=0)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from edgellm.errors import UnsupportedError
-from edgellm.ir import Graph, Module, Node
+from edgellm.ir import Builder, Graph, Module, Node, Value
 from edgellm.ir.graph import GraphRole, ancestors
-from edgellm.ir.ops import ELEMENTWISE
-from edgellm.ir.rewrite import outline
+from edgellm.ir.ops import ELEMENTWISE, state_of
+from edgellm.ir.rewrite import derive_input, outline
 from edgellm.passes.norms import NORMS
 
 HEADS: dict[GraphRole, GraphRole] = {"decoder": "head", "draft": "draft_head"}
@@ -38,9 +38,20 @@ def _split(body: Graph) -> Graph:
     head = outline(HEADS[body.role], body, [hidden, *leaves], [logits])
     head.role, head.inputs[0].name = HEADS[body.role], "hidden"
     body.outputs[0] = hidden
+    if tapped := [value for value in body.outputs[1:] if state_of(value) is None]:
+        _carry(body, head, tapped)
     body.prune()
     body.prune_inputs()
     return head
+
+
+def _carry(body: Graph, head: Graph, tapped: list[Value]) -> None:
+    """The layers' states that a drafter reads go after the hidden state, in one row, so they go wherever it does."""
+    hidden, builder = body.outputs[0], Builder()
+    row = builder.cat([hidden, *(builder.cast(value, hidden.dtype) for value in tapped)], -1)
+    body.nodes += builder.nodes
+    body.outputs = [row, *(value for value in body.outputs[1:] if value not in tapped)]
+    derive_input(head, "hidden", lambda b, _: b.slice(Value(row.type, "hidden", "input"), -1, 0, hidden.dim(-1)))
 
 
 def _by_token(node: Node) -> bool:

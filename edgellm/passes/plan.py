@@ -20,6 +20,7 @@ from edgellm.passes.empty import is_empty
 from edgellm.passes.head import HEADS
 from edgellm.passes.memory import SNAPSHOTS, Layout, buffer_sizes, lay_out, snapshot_sizes
 from edgellm.passes.profiles import check_network, networks_of
+from edgellm.passes.rounds import drafting_bytes
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,8 @@ class Plan:
             + self.largest["batch"]
             * sum(scratch_bytes(size) + MARK.itemsize * size for size in set(self.vocabularies.values()))
         )
+        if self.drafts:
+            workspace += drafting_bytes(self.module, self.drafts)
         weights = sum(value.type.nbytes() for value in self.weights.values())
         snapshots = self.prefix_cache * self.largest["batch"] * SNAPSHOTS * sum(snapshot_sizes(self.module).values())
         return Memory(weights, self._state(self.context), workspace, snapshots)
@@ -132,8 +135,9 @@ class Plan:
     def _state(self, context: int) -> int:
         def size(state: Value) -> int:
             whole, slots = self.buffers[state.name], state.dim(2) if state.role == "cache" else 0
-            follows_context = 0 < slots <= self.context + self.drafts
-            return whole // slots * min(slots, context + self.drafts) if follows_context else whole
+            spare = max(0, slots - self.context)  # up to format 3, a cache had room for drafts past the context
+            follows_context = slots > 0 and spare <= self.drafts
+            return whole // slots * min(slots, context + spare) if follows_context else whole
 
         return sum(map(size, self.states.values()))
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from edgellm.ir import Builder, Graph, Module, Node, Range, Value
 from edgellm.ir.rewrite import Rewriter, copy_nodes, rewrite
-from edgellm.passes.rollback import keep_history, select_kept
+from edgellm.passes.rounds import adapt_to_rounds, draft_batch, reads_hidden, round_shapes, round_suffix
 
 SCORED_TOKENS = 64  # rows of logits that `logits` computes at a time
 # Batches up to these sizes have programs of their own, so that a large max_batch does not slow them. Larger ones
@@ -22,13 +22,13 @@ Programs = dict[str, tuple[Graph, dict[str, int]]]  # what each is a copy of, an
 def specialise(module: Module, drafts: int = 0) -> int:
     """Any other graph, such as an encoder, is a program as it stands."""
     decoder = module.find("decoder")
-    programs = _generating(module, drafts) if decoder else {}
-    copied = {graph for graph, _ in programs.values()}
+    programs = _generating(module) if decoder else {}
+    programs |= _speculating(module, drafts) if drafts else {}
+    shapes, features = round_shapes(module, drafts), module.find("draft_features")
+    copied = {features, *(graph for graph, _ in programs.values())}
     programs |= {name: (graph, {}) for name, graph in module.graphs.items() if graph not in copied}
     module.graphs = {name: with_sizes(graph, name, sizes) for name, (graph, sizes) in programs.items()}
-    if drafts:
-        keep_history(module.graphs["verify"], drafts + 1)
-        select_kept(module.graphs["draft_first"])
+    adapt_to_rounds(module, shapes, features)
     return len(programs)
 
 
@@ -38,7 +38,7 @@ def batch_bucket(rows: int, max_batch: int) -> tuple[int, str]:
     return size, "" if size == 1 else f"_{size}" if size in SMALL_BATCHES and size < max_batch else "_batch"
 
 
-def _generating(module: Module, drafts: int) -> Programs:
+def _generating(module: Module) -> Programs:
     body, head = module["decoder"], module["head"]
     rows = min(SCORED_TOKENS, body.ranges["tokens"].max)
     programs: Programs = {
@@ -52,16 +52,29 @@ def _generating(module: Module, drafts: int) -> Programs:
         for size in (size for size in SMALL_BATCHES if size < body.ranges["batch"].max):
             sizes = {"batch": size, "tokens": 1}
             programs |= {f"decode_{size}": (body, sizes), f"head_{size}": (head, sizes)}
-    if drafts:
-        draft, run = module["draft"], {"batch": 1, "tokens": drafts + 1}
-        programs |= {
-            "verify": (body, run),
-            "head_verify": (head, run),
-            "draft_prefill": (draft, {}),
-            "draft_first": (draft, run),
-            "draft": (draft, {"tokens": 1}),
-            "draft_head": (module["draft_head"], {"tokens": 1}),
-        }
+    return programs
+
+
+def _speculating(module: Module, drafts: int) -> Programs:
+    """`edgellm.passes.rounds` says what each is for."""
+    body, draft, shapes = module["decoder"], module.find("draft"), round_shapes(module, drafts)
+    slots, programs = body.largest.get("batch", 1), Programs()
+    for rows, count in shapes:
+        suffix, sizes = round_suffix(rows, count, drafts), {"batch": rows, "tokens": count + 1}
+        programs |= {f"verify{suffix}": (body, sizes), f"head_verify{suffix}": (module["head"], sizes)}
+        programs |= {f"draft_first{suffix}": (draft, sizes)} if draft else {}
+    if draft is None:
+        return programs
+
+    def step(name: str, graph: Graph, rows: int) -> Programs:
+        size, suffix = batch_bucket(rows, slots)
+        return {f"{name}{suffix}": (graph, {"tokens": 1} | ({} if suffix == "_batch" else {"batch": size}))}
+
+    programs |= {"draft_prefill": (draft, {"batch": 1})} | step("draft", draft, 1)
+    for rows, count in shapes:
+        programs |= step("draft_head", module["draft_head"], rows) | (step("draft", draft, rows) if count > 1 else {})
+    for rows in range(1, draft_batch(module) + 1) if reads_hidden(draft) else ():
+        programs |= step("draft_follow", draft, rows)
     return programs
 
 

@@ -41,6 +41,17 @@ class Cursor(NamedTuple):
     length: int
 
 
+class Round(NamedTuple):
+    """The shape of a round of speculation, and the addresses of its int32s."""
+
+    rows: int  # sequences, padding included
+    width: int  # tokens of each that are verified: its last, and then the drafts
+    proposed: int  # [rows, width]: those tokens
+    picked: int  # [rows, width]: the target model's own token after each
+    kept: int  # [rows]: how many drafts matched
+    past: int  # [rows]: the position of the next token that the drafter is fed
+
+
 class Sampler(Protocol):
     """Picks tokens on the device, with each slot's own settings. `logits` is the address of float32 rows."""
 
@@ -50,13 +61,13 @@ class Sampler(Protocol):
     def sample(self, rows: int, logits: int, cursor: Cursor) -> None:
         """Picks a token for each row, and moves the cursor on."""
 
-    def draft(self, n: int, logits: int, cursor: Cursor, token: int, draft_past: int) -> None:
-        """Picks one sequence's nth draft into `token` and the cursor's tokens, and sets the drafter's next past."""
+    def draft(self, n: int, logits: int, cursor: Cursor, round: Round, tokens: int) -> None:
+        """Picks each row's nth draft into `tokens` and `round.proposed`. `round.past` gets its position."""
 
-    def verify(self, rows: int, logits: int, cursor: Cursor, picked: int, kept: int, draft_past: int) -> None:
-        """Picks into `picked` after the last token and each draft, and moves the cursor past the drafts that match.
+    def verify(self, logits: int, cursor: Cursor, round: Round) -> None:
+        """Fills `round.picked` and `round.kept`, and moves the cursor past the drafts that match.
 
-        `kept` gets their number, and `draft_past` the cursor's past from before.
+        `round.past` gets the position of the first token picked, and the last one kept is the first proposed.
         """
 
     def read(self, slot: int, position: int) -> list[Pick]:
@@ -68,6 +79,7 @@ class Machine(Protocol):
 
     programs: dict[str, Graph]
     inputs: dict[str, int]  # the address of each input, weight and state, which programs share by name
+    multiprocessors: int
 
     @property
     def device(self) -> Queue: ...

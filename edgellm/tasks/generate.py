@@ -27,6 +27,7 @@ class Stats:
     draft_seconds: float = 0.0
     verify_seconds: float = 0.0
     cached_tokens: int = 0  # of the prompt, which were not computed again
+    proposed_drafts: int = 0
 
     @property
     def acceptance_length(self) -> float:
@@ -85,6 +86,7 @@ class Answer:
         stats.decode_seconds = request.times[request.read - 1] - request.times[0]
         stats.rounds, stats.accepted_drafts = rounds.count, rounds.accepted_drafts
         stats.draft_seconds, stats.verify_seconds = rounds.draft_seconds, rounds.verify_seconds
+        stats.proposed_drafts = rounds.proposed_drafts
         cached_source = self.source_tokens * request.cached_source
         stats.cached_tokens = cached_source if self.source_tokens else request.cached_tokens or 0
         ends = pick.token in request.sampling.stop_tokens

@@ -26,6 +26,7 @@ def describe(manifest: Manifest, plan: Plan) -> dict[str, Any]:
         "kernels",
         "unused_tensors",
         "speculate",
+        "draft",
     )
     return {
         **{name: getattr(manifest, name) for name in facts},

@@ -259,7 +259,7 @@ def test_a_bundle_of_format_1_still_opens():
 def test_a_bundle_of_format_2_still_opens():
     """The fixture is a tiny Qwen3.5 in int4 with an MTP head, and seeded random weights. It is never made again."""
     model, recorded = edgellm.load(FIXTURES / "format-2", "cpu"), json.loads((FIXTURES / "format-2.json").read_text())
-    answer = model.generate(recorded["prompt"], len(recorded["tokens"]))
+    answer = model.generate(recorded["prompt"], len(recorded["tokens"]), speculate=model.manifest.speculate)
     assert (answer.tokens, answer.stats.accepted_drafts) == (recorded["tokens"], recorded["accepted_drafts"])
     assert tiny.error(model.logits(recorded["prompt"])[-1], recorded["last_logits"]) <= 1e-4
     assert "verify" in Plan.of(model.module, TARGETS["sm110"], model.manifest).programs
@@ -270,6 +270,15 @@ def test_a_bundle_of_format_3_still_opens():
     model = edgellm.load(FIXTURES / "format-3", "cpu")
     assert model.generate("Hi", 8).tokens == [154, 150, 199, 197, 30, 178, 237, 103]
     assert Plan.of(model.module, TARGETS["sm87"], model.manifest).launches
+
+
+def test_a_bundle_of_format_4_still_opens():
+    """The fixture is a tiny Qwen3 that a Qwen2 drafts for. The greedy tokens are those of transformers."""
+    model = edgellm.load(FIXTURES / "format-4", "cpu")
+    assert model.generate([1, 2, 3], 4).tokens == [17, 22, 5, 5]
+    stats = model.generate([1, 2, 3], 24, temperature=1, seed=0, speculate=2).stats
+    assert (stats.rounds, stats.accepted_drafts) == (15, 10)
+    assert "draft_first" in Plan.of(model.module, TARGETS["sm87"], model.manifest).programs
 
 
 def test_every_format_has_a_fixture():

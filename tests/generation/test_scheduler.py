@@ -12,8 +12,8 @@ from edgellm import EdgeLLMError
 from edgellm.generation.request import Request
 from edgellm.generation.session import LOOKAHEAD, Session
 from edgellm.generation.steps import Admit, Decode, Prefill, fit_chunk
-from edgellm.generation.traits import Traits
-from edgellm.runtime.sampling import Sampling
+from edgellm.generation.traits import Drafting, Traits
+from edgellm.runtime.sampling import NOT_FINITE, Sampling
 
 PLAIN = Traits(slots=3, context=200, chunk=16)
 RECURRENT = replace(PLAIN, recurrent=True)
@@ -24,6 +24,8 @@ KINDS = {
     "rings": RINGS,
     "recurrent": RECURRENT,
     "drafts": replace(RECURRENT, drafts=3, slots=2),
+    "n-grams": replace(RINGS, drafts=7, drafting=Drafting("ngram")),
+    "drafts in lockstep": replace(PLAIN, lockstep=True, drafts=3, drafting=Drafting("head")),
     "longrope": replace(PLAIN, rope_switch=45, drafts=2),
     "lockstep": replace(PLAIN, lockstep=True, stepwise=6),
     "replayed": replace(PLAIN, resumable=False),
@@ -215,12 +217,26 @@ def test_nan_fails_its_own_request_alone():
     assert [tokens(r) for r in requests] == [[] if POISON in r.prompt else answer(r.prompt, 9, PLAIN) for r in requests]
 
 
-def test_a_request_alone_speculates_and_one_in_a_batch_does_not():
-    session, steps = start(replace(RECURRENT, drafts=3))
-    session.complete([Request(text(9, count), limit=count, group="call") for count in (5, 40)])
-    decodes = [(len(step.requests), step.drafts) for step in steps if isinstance(step, Decode)]
-    assert decodes[:5] == [(2, 0)] * 4 + [(1, 0)]
-    assert set(decodes[5:]) == {(1, 3)}
+def test_nan_that_only_drafts_bring_does_not_fail_a_request():
+    session, _ = start(replace(PLAIN, drafts=3))
+    runner, pick = session.runner, session.runner._pick
+    runner._pick = lambda state, length: NOT_FINITE if runner.drafted else pick(state, length)
+    assert ask(session, text(5), 20).retried
+
+
+def test_requests_speculate_together_with_as_many_drafts_as_the_kernels_have_rows_for():
+    session, steps = start(replace(RECURRENT, drafts=7, slots=5))
+    session.complete([Request(text(9, n), limit=n, group="call", speculate=7) for n in (4, 14, 24, 60, 150)])
+    shapes = {(len(step.requests), step.drafts) for step in steps if isinstance(step, Decode)}
+    assert {shape for shape in shapes if shape[1]} == {(4, 1), (3, 1), (2, 3), (1, 7)}
+
+
+@pytest.mark.parametrize("kind", ["model", "ngram"])
+def test_a_step_is_always_queued_before_the_caller_gets_the_tokens_of_the_last(kind):
+    session, steps = start(replace(PLAIN, drafts=7, drafting=Drafting(kind)))
+    request = Request(text(5), limit=150)
+    assert all(session.runner.unread or request.finished for _ in session.generate([request]))
+    assert {step.drafts for step in steps if isinstance(step, Decode)} >= {0, 3, 7}
 
 
 def test_rows_in_lockstep_catch_up_and_none_starves():

@@ -7,7 +7,7 @@ import formats
 import mtp
 import pytest
 import tiny
-from sessions import decode, emulated, session_on
+from sessions import emulated, session_on
 
 import edgellm
 from edgellm.generation.request import Request
@@ -45,12 +45,12 @@ def started(where, folder, kernels="auto", max_batch=2):
     return (emulated(model, kernels) if where == "emulated" else model).start()
 
 
-def run(session, steps, sampling=Sampling(), prompt=PROMPT):  # noqa: B008 (immutable)
+def run(session, steps, sampling=Sampling(), prompt=PROMPT, drafts=3):  # noqa: B008 (immutable)
     """The new tokens, and how many of them each round gave."""
-    request, speculator = Request(prompt, sampling, steps, reuse=False), session.runner.speculator
+    request, speculator = Request(prompt, sampling, steps, reuse=False, speculate=drafts), session.runner.speculator
     with mock.patch.object(speculator, "finish_round", wraps=speculator.finish_round) as rounds:
         session.complete([request])
-        lengths = [call.args[1] for call in rounds.call_args_list if call.args[0] is request]
+        lengths = [call.args[1][0] for call in rounds.call_args_list if call.args[0].requests == (request,)]
     return [pick.token for pick in request.output], lengths
 
 
@@ -79,8 +79,7 @@ def test_greedy_output_is_that_of_plain_decoding(saved, no_builds, where, accept
 def test_a_seed_gives_the_same_sample_with_and_without_drafts(saved, no_builds, where):
     session = started(where, saved("some")[2])
     tokens, lengths = run(session, 12, SAMPLED, PROMPT[:1])
-    plain = decode(session, [PROMPT[:1], PROMPT[:3]], 12, SAMPLED)[0]  # a batch has no drafts
-    assert tokens == plain
+    assert run(session, 12, SAMPLED, PROMPT[:1], drafts=0) == (tokens, [])
     assert max(lengths) > 1
 
 
@@ -90,7 +89,7 @@ def test_near_ties_in_16_bits_fall_the_same_way(saved, options):
     options = {"dtype": "bfloat16", "max_context": 512, **options}
     plain, drafting = (edgellm.compile(saved("some")[2], speculate=n, **options) for n in (0, 3))
     for settings in ({}, {"temperature": 1, "seed": 3}):
-        assert drafting.generate(PROMPT, **settings).tokens == plain.generate(PROMPT, **settings).tokens
+        assert drafting.generate(PROMPT, speculate=3, **settings).tokens == plain.generate(PROMPT, **settings).tokens
 
 
 def test_stats_and_a_head_with_experts(saved, no_builds):

@@ -17,7 +17,7 @@ def test_convolution_keeps_the_last_real_tokens(device, dtype, width, count, ker
     check(device, c, *node.outputs, at=at, kernels=kernels, expect=["causal_conv"] if kernels == "auto" else None)
 
 
-def delta_rule(c, dtype, batch, tokens, sizes, count, alike=0.0):
+def delta_rule(c, dtype, batch, tokens, sizes, count, alike=0.0, history=False):
     """With `alike`, the keys are nearly parallel, the worst case for inverting a chunk."""
 
     def keys(rng, shape):
@@ -28,9 +28,9 @@ def delta_rule(c, dtype, batch, tokens, sizes, count, alike=0.0):
     time = c.op("softplus", c.add(c.widen(c.slice(gates, 2, 0, 4)), c.weight(F32, 4)))
     decay = c.mul(c.input(F32, 4, role="weight", values=(-0.001, -0.05, -1, -16)), time)
     beta = c.widen(c.op("sigmoid", c.slice(gates, 2, 4, 4)))
-    state = c.input(F32, batch, 4, *sizes, role="recurrent", scale=0.3)
+    state = c.input(F32, batch * tokens if history else batch, 4, *sizes, role="recurrent", scale=0.3)
     operands = q, k, c.input(dtype, batch, tokens, 4, sizes[1]), decay, beta, state, c.input(I32, batch, values=count)
-    return c.node("gated_delta_rule", *operands, l2norm=True).outputs
+    return c.node("gated_delta_rule", *operands, l2norm=True, history=history).outputs
 
 
 SHAPES = pytest.mark.parametrize(("dtype", "sizes"), [(F32, (24, 44)), (BF16, (128, 128)), (F16, (16, 32))], ids=str)
@@ -63,3 +63,12 @@ def test_delta_chunks_match_the_recurrence_and_skip_padding(device, dtype, sizes
 def test_delta_chunks_are_stable_when_the_keys_are_alike(device, kernels):
     c = Case(tokens=128)
     check(device, c, *delta_rule(c, F32, 1, TOKENS, (32, 32), 128, alike=5.0), at=[{"tokens": 128}], kernels=kernels)
+
+
+@KERNELS
+def test_each_sequence_of_a_round_starts_from_its_own_entry_of_the_history(device, kernels):
+    c, kept = Case(), (3, 1)
+    operands = c.input(F32, 2, 4, 150), c.weight(F32, 150, 4), None, c.input(F32, 8, 3, 150, role="recurrent")
+    node = c.node("causal_conv", *operands, c.input(I32, 2, values=kept), silu=True, history=True)
+    outputs = *node.outputs, *delta_rule(c, F32, 2, 4, (24, 44), kept, history=True)
+    check(device, c, *outputs, kernels=kernels, expect=["causal_conv", "delta_step"] if kernels == "auto" else None)

@@ -47,22 +47,24 @@ def add_to(folder, head, dtype=torch.bfloat16):
 
 
 @torch.no_grad()
-def drafts(model, head, text, count):
-    """The greedy drafts that follow `text`."""
-    states, tokens = model.model(torch.tensor([text[:-1]]), use_cache=False)[0], text[1:]
-    for _ in range(count):
-        embedded = head.pre_fc_norm_embedding(model.model.embed_tokens(torch.tensor([tokens])))
+def logits(model, head, text, drafts):
+    """Those that each of `drafts`, which follow `text`, should have been picked from."""
+    states, rows = model.model(torch.tensor([text[:-1]]), use_cache=False)[0], []
+    for n in range(len(drafts)):
+        embedded = head.pre_fc_norm_embedding(model.model.embed_tokens(torch.tensor([text[1:] + drafts[:n]])))
         joined = head.fc(torch.cat([embedded, head.pre_fc_norm_hidden(states)], -1))
         last = head(inputs_embeds=joined, use_cache=False)[0][:, -1:]
-        states, tokens = torch.cat([states, last], 1), [*tokens, int(model.lm_head(last).argmax())]
-    return tokens[-count:]
+        states = torch.cat([states, last], 1)
+        rows.append(model.lm_head(last)[0, 0])
+    return torch.stack(rows).numpy()
 
 
 def round_lengths(model, head, prompt, answer, count):
     """The tokens that each round should give, for the rounds that `answer` holds whole."""
     lengths, done = [], 1
     while done + count < len(answer):
-        pairs = zip(drafts(model, head, prompt + answer[:done], count), answer[done:], strict=False)
+        right = answer[done : done + count]  # the drafts after a wrong one do not count
+        pairs = zip(logits(model, head, prompt + answer[:done], right).argmax(-1), right, strict=True)
         lengths.append(1 + next((n for n, (draft, token) in enumerate(pairs) if draft != token), count))
         done += lengths[-1]
     return lengths

@@ -6,6 +6,9 @@ import zlib
 from collections import defaultdict
 from types import SimpleNamespace
 
+from edgellm.generation.drafting.costs import Costs
+from edgellm.generation.drafting.drafter import Drafter
+from edgellm.generation.drafting.policy import DraftPolicy
 from edgellm.generation.runner import Launched
 from edgellm.generation.steps import SHORTEST_PREFILL, Admit, Decode, Prefill
 from edgellm.runtime.sampling import NOT_FINITE, Pick
@@ -31,10 +34,28 @@ class State:
         self.cache, self.rings, self.recurrent, self.snapshots = {}, defaultdict(dict), [], {}
 
 
+class ToyDrafter(Drafter):
+    """Its acceptance changes with the text, so that the number of drafts does."""
+
+    def __init__(self, on_host):
+        self.on_host = on_host
+
+    def acceptance(self, request):
+        return (0.95, 0.95, 0.0, 0.5)[len(request.tokens) // 16 % 4]
+
+    def propose(self, step, round):
+        raise AssertionError("the toy makes up what a round keeps")
+
+
 class ToyRunner:
     def __init__(self, traits):
+        counts = sorted({1, min(3, traits.drafts), traits.drafts})
+        shapes = [(rows, count) for rows in (1, 2, 4) for count in counts if rows * (count + 1) <= 8]
+        drafter = ToyDrafter(on_host=traits.drafting.kind == "ngram")
+        self.speculator = traits.drafts and SimpleNamespace(policy=DraftPolicy(drafter, shapes, Costs(draft=0.1)))
         self.traits, self.steps, self.slots = traits, [], [State() for _ in range(traits.slots)]
         self.machine = SimpleNamespace(close=lambda: None, device=SimpleNamespace(current=contextlib.nullcontext))
+        self.drafted = 0  # in the last decode step
         self.rows, self.unread = [], 0  # each row's slot, next token and position, as the device keeps them
 
     def reset(self):
@@ -63,6 +84,7 @@ class ToyRunner:
         own.recurrent, self.rows = list(live) if step.resume else [], []
 
     def _prefill(self, step):
+        assert not (self.unread and self.drafted)
         state, tokens, self.rows = self.slots[step.slot], step.request.tokens, []
         assert step.start + step.padded <= self.traits.context
         assert step.end - step.start <= (step.padded or SHORTEST_PREFILL - 1) <= self.traits.chunk
@@ -70,6 +92,7 @@ class ToyRunner:
             self._feed(state, step.start, tokens[step.start : step.end], step.padded, len(tokens))
         for position in () if step.padded else range(step.start, step.end):
             self._feed(state, position, [tokens[position]], 1, len(tokens))
+        self.drafted = 0
         state.snapshots |= {number: list(state.recurrent) for number in step.snapshots}
         if not step.samples:
             return None
@@ -84,11 +107,14 @@ class ToyRunner:
                 (slot, r.tokens[-1], len(r.tokens) - 1) for slot, r in zip(step.slots, step.requests, strict=True)
             ]
         assert tuple(slot for slot, _, _ in self.rows) == step.slots
-        assert not step.drafts or (step.continues and len(self.rows) == 1)
+        assert not step.drafts or (step.continues and len(self.rows) * (step.drafts + 1) <= 8)
+        if self.unread and (drafts := {step.drafts, self.drafted}) != {0}:
+            assert len(drafts) == 1
+            assert not self.speculator.policy.drafter.on_host
         assert not self.traits.lockstep or len({position for _, _, position in self.rows}) == 1
-        results = []
+        results, self.drafted = [], step.drafts
         for row, (slot, token, first) in enumerate(self.rows):
-            assert first < self.traits.context - 1
+            assert first + step.drafts < self.traits.context - 1
             state, picks, count = self.slots[slot], [], 1 + (first + token) % (step.drafts + 1)
             for n in range(count):
                 self._feed(state, first + n, [token], step.drafts + 1 - n, first + 1)

@@ -250,6 +250,7 @@ def test_a_wrong_call_is_refused(name, call, message, compiled):
 @pytest.mark.parametrize(
     ("option", "value"),
     [
+        ("draft", "ngram"),
         *[("speculate", 2), ("kv_cache", "fp8"), ("quantize", "int4"), ("vision", True), ("prefill_chunk", 64)],
         *[("max_context", 2), ("max_context", 83)],
     ],

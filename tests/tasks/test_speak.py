@@ -316,7 +316,9 @@ def test_a_bad_checkpoint_is_refused(copy, file, change, cause):
         unbuilt(copy)
 
 
-@pytest.mark.parametrize("option", [{"max_batch": 2}, {"quantize": "int4"}, {"kv_cache": "fp8"}, {"speculate": 1}])
+@pytest.mark.parametrize(
+    "option", [{"max_batch": 2}, {"quantize": "int4"}, {"kv_cache": "fp8"}, {"speculate": 1}, {"draft": "ngram"}]
+)
 def test_options_for_language_models_are_refused(folders, option):
     with pytest.raises(EdgeLLMError, match=next(iter(option))):
         unbuilt(folders["design"], **option)

@@ -227,7 +227,7 @@ def test_speculation_keeps_the_tokens_and_quantize_leaves_the_tower_as_it_is(dev
     mtp.add_to(tiny_vision.save(stock, tmp_path), mtp.make_head(stock.model.language_model))
     options = SHAPE | {"max_batch": 2, "speculate": 2, "quantize": "fp8", "activations": "float"}
     model = edgellm.compile(tmp_path, "sm110" if device == "cpu" else "auto", device=device, **options)
-    drafted, plain = model.generate(TWO, 8), model.generate_batch([TWO, ONE], 8)[0]
+    drafted, plain = model.generate(TWO, 8), model.generate(TWO, 8, speculate=0)
     assert (drafted.tokens, plain.stats.rounds) == (plain.tokens, 0)
     assert drafted.stats.rounds
     assert model.manifest.packed

@@ -14,6 +14,7 @@ from edgellm.base.options import Options
 from edgellm.errors import UnsupportedError
 from edgellm.frontend.checkpoint.adapter import find_base
 from edgellm.frontend.checkpoint.files import ADAPTER_CONFIG, CONFIG, locate, read_json
+from edgellm.frontend.families.drafters.choice import attach_drafter
 from edgellm.frontend.families.qwen3_tts.config import is_qwen3_tts
 from edgellm.frontend.families.qwen3_tts.source import SpeechSource
 from edgellm.frontend.families.text_encoder.recipe import MODULES, list_modules, read_recipe
@@ -42,12 +43,12 @@ def open_source(model: object, options: Options) -> Source:
         listed = config.get("architectures")
         architecture = str(listed[0]) if isinstance(listed, list) and listed else ""
     else:
-        return Source(model, options)
+        return attach_drafter(Source(model, options))
     kind = str(config.get("model_type"))
     if not _is_encoder(config, architecture, folder):
         if _is_other(kind) and not config.get("auto_map"):
             raise _needs_examples(f"{architecture or kind} neither generates text nor encodes it")
-        return Source(model, options)
+        return attach_drafter(Source(model, options))
     if folder and (folder / ADAPTER_CONFIG).exists():
         raise UnsupportedError(
             f"{name} is an adapter of a text encoder. Merge it with PEFT's merge_and_unload, and compile the result."

@@ -1,8 +1,13 @@
-"""A checkpoint's multi-token prediction (MTP) head. transformers drops it, so it is composed from stock parts."""
+"""What draft heads take from the target model: the inputs of its layers, and its multi-token prediction (MTP) head.
+
+transformers drops that head, so it is composed from stock parts.
+"""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +22,26 @@ MARK = "mtp.fc.weight"
 
 
 def no_head(detail: str) -> UnsupportedError:
-    return UnsupportedError(f"speculate needs a checkpoint with an MTP head, as Qwen3.5 has: {detail}.")
+    return UnsupportedError(
+        f"With no draft, speculate needs a checkpoint with an MTP head, as Qwen3.5 has: {detail}. Any model can take "
+        'draft="ngram", or a smaller model.'
+    )
+
+
+@contextmanager
+def layer_inputs(model: Any, layers: Sequence[int]) -> Iterator[list[Tensor]]:
+    """Fills with the hidden states that enter those layers, as the model runs."""
+    tapped: list[Tensor] = []
+
+    def tap(_: nn.Module, args: Any, kwargs: Any) -> None:
+        tapped.append(args[0] if args else kwargs["hidden_states"])
+
+    with ExitStack() as stack:
+        for layer in layers:
+            stack.enter_context(model.get_decoder().layers[layer].register_forward_pre_hook(tap, with_kwargs=True))
+        yield tapped
+    if len(tapped) != len(layers) or any(each.ndim != 3 for each in tapped):
+        raise UnsupportedError("layers that do not each take one hidden state for a token, as an EAGLE-3 head needs")
 
 
 def attach_head(model: Any) -> None:

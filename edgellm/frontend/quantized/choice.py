@@ -18,7 +18,8 @@ from edgellm.frontend.quantized.rounding import packing_for, round_part
 from edgellm.frontend.source import Source
 from edgellm.ir import DType, Value
 from edgellm.ir.packing import PARTS, Packing
-from edgellm.passes.pack import Place, part_name
+from edgellm.passes.fp8_caches import Factors
+from edgellm.passes.pack import Chooser, Place, part_name
 
 log = logging.getLogger("edgellm")
 Blocks = Callable[[Value], Iterable[Tensor]]  # a weight in whole rows
@@ -43,6 +44,11 @@ class LowBits:
     def wanted(self) -> bool:
         checkpoint = self.source.checkpoint
         return bool(self.options.quantize or (checkpoint.layers if checkpoint else self.source.scheme.method))
+
+    @property
+    def choosers(self) -> tuple[Chooser | None, Factors | None]:
+        """The arguments of `portable_passes`."""
+        return self.choose if self.wanted else None, self.cache_factor if self.options.kv_cache else None
 
     def choose(self, matrix: Value, place: Place) -> Packing | None:
         if matrix.name not in self.packings:

@@ -2,7 +2,7 @@
 //
 // A thread takes one channel over TOKENS tokens and slides a window in registers; neighbouring threads take
 // neighbouring channels. Only the first run of tokens reads the state, so its thread may also write it in place.
-// With KEEP_HISTORY, the state has an entry for each token, and `count` names the one to start from.
+// With KEEP_HISTORY, the state has an entry for each token of each sequence, and `count` names the one to start from.
 #include "common.cuh"
 
 using T = Element<DTYPE>;
@@ -10,7 +10,7 @@ using T = Element<DTYPE>;
 STATE_KERNEL(VIEW(X) x, const T* weight, const T* bias, T* state, const int* count, T* out, int tokens) {
   const int channel = blockIdx.x * THREADS + threadIdx.x, first = blockIdx.y * TOKENS, sequence = blockIdx.z;
   release_successor();
-  const int slot = SLOT_OF(sequence), own = IS_PADDING(slot) ? 0 : slot;
+  const int slot = SLOT_OF(sequence), own = KEEP_HISTORY ? sequence * tokens : IS_PADDING(slot) ? 0 : slot;
   float taps[WIDTH], window[WIDTH];
   UNROLLED for (int i = 0; i < WIDTH; ++i) taps[i] = weight[min(channel, CHANNELS - 1) * WIDTH + i];
   const float offset = BIAS ? float(bias[min(channel, CHANNELS - 1)]) : 0.f;
@@ -19,8 +19,8 @@ STATE_KERNEL(VIEW(X) x, const T* weight, const T* bias, T* state, const int* cou
   await_inputs();
   if (channel >= CHANNELS) return;
   const int real = count[sequence];
-  T* entries = state + channel;
-  state = entries + (size_t)(KEEP_HISTORY ? real : own) * (WIDTH - 1) * CHANNELS;
+  T* entries = state + (size_t)own * (WIDTH - 1) * CHANNELS + channel;
+  state = entries + (KEEP_HISTORY ? real : 0) * (WIDTH - 1) * CHANNELS;
   auto input = [&](int token) {
     return token < 0 ? float(state[(token + WIDTH - 1) * CHANNELS]) : x(sequence * tokens + token, 0, channel);
   };

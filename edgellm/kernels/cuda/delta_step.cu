@@ -5,7 +5,7 @@
 //   delta = beta (v - d Mᵀk),   out = d Mᵀq + (q·k) delta,   M' = d M + k deltaᵀ,
 // so both products are taken with the old state, and one reduction over rows serves both.
 //
-// With KEEP_HISTORY it takes TOKENS tokens of one sequence in turn, and leaves the state after each in an entry of its
+// With KEEP_HISTORY it takes TOKENS tokens of each sequence in turn, and leaves the state after each in an entry of its
 // own. `count` then names the entry to start from. Sums are spelled with fmaf so that both forms round alike.
 #include "delta.cuh"
 
@@ -17,15 +17,15 @@ STATE_KERNEL(DELTA_INPUTS, VIEW(GATE) gate, const Element<GAIN_DTYPE>* gain, T* 
   const int head = blockIdx.x, sequence = blockIdx.y, band = threadIdx.x / COLUMNS, column = threadIdx.x % COLUMNS * 4;
   auto entry = [&](int n) { return state + ((size_t)n * HEADS + head) * KEY_SIZE * VALUE_SIZE; };
   release_successor();
-  const int slot = SLOT_OF(sequence), own_entry = IS_PADDING(slot) ? 0 : slot;
-  const float* likely = entry(KEEP_HISTORY ? min(max(*(volatile const int*)count, 0), TOKENS - 1) : own_entry);  // only a hint
+  const int slot = SLOT_OF(sequence), own_entry = (IS_PADDING(slot) ? 0 : slot) * TOKENS, first_row = sequence * TOKENS;
+  const float* likely = entry(own_entry + (KEEP_HISTORY ? min(max(((volatile const int*)count)[sequence], 0), TOKENS - 1) : 0));  // only a hint
   for (int i = threadIdx.x * 32; i < KEY_SIZE * VALUE_SIZE; i += THREADS * 32) prefetch(likely + i);
   if (RATE_DTYPE && threadIdx.x == 0) prefetch(rate + head), prefetch(time_bias + head);
   if (GATED && threadIdx.x < VALUE_SIZE) prefetch(gain + threadIdx.x);
   await_inputs();
 
   auto row_of = [&](int j) { return band < BANDS ? j * BANDS + band : KEY_SIZE; };
-  const float* start = entry(KEEP_HISTORY ? *count : own_entry);
+  const float* start = entry(own_entry + (KEEP_HISTORY ? count[sequence] : 0));
   Vector<float> m[EACH];
   UNROLLED for (int j = 0; j < EACH; ++j)
     if (row_of(j) < KEY_SIZE) m[j] = *(const Vector<float>*)(start + row_of(j) * VALUE_SIZE + column);
@@ -36,12 +36,12 @@ STATE_KERNEL(DELTA_INPUTS, VIEW(GATE) gate, const Element<GAIN_DTYPE>* gain, T* 
   const Decay log_decay(rate, time_bias, head);
   float decays[TOKENS], strengths[TOKENS], values[TOKENS], openings[TOKENS];
   UNROLLED for (int token = 0; token < TOKENS; ++token) {
-    const int row = sequence + token;  // one of the two is always 0
+    const int row = first_row + token;
     decays[token] = decay(row, head), strengths[token] = beta(row, head);
     values[token] = v(row, head, own), openings[token] = GATED ? gate(row, head, own) : 1.f;
   }
   if (const int token = (THREADS - 1 - threadIdx.x) / 32; token < TOKENS)
-    stage_query_key(q, k, sequence + token, head, queries[token], keys[token]);
+    stage_query_key(q, k, first_row + token, head, queries[token], keys[token]);
   UNROLLED for (int token = 0; token < TOKENS; ++token) {
     decays[token] = real ? expf(log_decay(decays[token])) : 1.f;
     if (!finisher) continue;
@@ -73,7 +73,7 @@ STATE_KERNEL(DELTA_INPUTS, VIEW(GATE) gate, const Element<GAIN_DTYPE>* gain, T* 
     }
     const float squares = block_reduce(result * result, Sum());  // its barrier also publishes `delta`
     if (GATED) result *= rsqrtf(squares / VALUE_SIZE + EPS) * openings[token];
-    if (finisher) out[((size_t)(sequence + token) * HEADS + head) * VALUE_SIZE + threadIdx.x] = T(result);
+    if (finisher) out[((size_t)(first_row + token) * HEADS + head) * VALUE_SIZE + threadIdx.x] = T(result);
 
     UNROLLED for (int j = 0; j < EACH; ++j)
       if (row_of(j) < KEY_SIZE) {

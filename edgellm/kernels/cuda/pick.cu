@@ -4,8 +4,8 @@
 // draws. A bisection over the groups' peaks first gives a floor under both, which usually leaves few candidates. The
 // token is the candidate with the highest score plus Gumbel noise, which is a draw from their softmax.
 //
-// Where the rows are places in one sequence, nothing moves on. A draft, which has no `picks`, joins `tokens`, and sets
-// the next draft's past. The noise depends on the position alone, so the target model picks the very tokens that it
+// In a round of speculation, nothing moves on. A draft, which has no `picks`, joins `tokens`, and its position is the
+// drafter's next past. The noise depends on the position alone, so the target model picks the very tokens that it
 // would without drafts, and a draft that draws the same noise is likely to match.
 #include "sampling.cuh"
 
@@ -51,9 +51,9 @@ __device__ inline void report_logprobs(Pick& pick, Scores& scores, const float* 
 }
 
 KERNEL(const float* logits, const Settings* all_settings, Mark* marks, Scores* scratch, const int* slots, int* tokens,
-       int* past, int* length, int* chosen, int* draft_past, Pick* picks, int first) {
+       int* past, int* length, int* chosen, int* draft_past, Pick* picks, int first, int run, int width) {
   __shared__ int listed, opened, open[GROUPS];
-  const auto [sequence, ahead] = Place(blockIdx.x, first);
+  const auto [sequence, ahead] = Place(blockIdx.x, first, run);
   release_successor();
   if (threadIdx.x == 0) listed = opened = 0;
   const int slot = slots[sequence];  // the host wrote it and the settings, so there is no need to wait
@@ -116,7 +116,7 @@ KERNEL(const float* logits, const Settings* all_settings, Mark* marks, Scores* s
   if (threadIdx.x) return;
   chosen[blockIdx.x] = token;
   if (picks) pick->token = finite ? token : -1, pick->count = 1;
-  else tokens[first + 1] = token, *draft_past = position - 1;
+  else tokens[sequence * width + first + 1] = token, draft_past[sequence] = position;
   if (first >= 0) return;
   past[sequence] = position, length[sequence] = position + 1;
   if (settings.marked) marks[(size_t)slot * VOCABULARY + token].state += GENERATED;

@@ -32,11 +32,11 @@ struct Pick {
   float top_logprobs[MAX_TOP];
 };
 
-// If `first` is negative, each row of logits is a sequence. Otherwise the rows are places in one sequence that holds
-// drafts, and row j follows tokens[first + j].
+// If `first` is negative, each row of logits is a sequence. Otherwise each sequence has `run` rows, and `width` tokens:
+// its last, and then the drafts. Its row j follows its token first + j.
 struct Place {
   int sequence, ahead;
-  __device__ Place(int row, int first) : sequence(first < 0 ? row : 0), ahead(first < 0 ? 0 : first + row) {}
+  __device__ Place(int row, int first, int run) : sequence(first < 0 ? row : row / run), ahead(first < 0 ? 0 : first + row % run) {}
 };
 
 // One row's scratch memory.

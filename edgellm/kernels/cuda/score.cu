@@ -4,9 +4,9 @@
 #include "sampling.cuh"
 
 KERNEL(const float* logits, const Settings* all_settings, const Mark* marks, Scores* scratch, const int* slots,
-       const int* tokens, const int* past, int first) {
+       const int* tokens, const int* past, int first, int run, int width) {
   const int group = blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
-  const auto [sequence, ahead] = Place(blockIdx.y, first);
+  const auto [sequence, ahead] = Place(blockIdx.y, first, run);
   release_successor();
   const int slot = slots[sequence];  // the host wrote it and the settings, so there is no need to wait
   const Settings settings = all_settings[max(slot, 0)];
@@ -40,7 +40,7 @@ KERNEL(const float* logits, const Settings* all_settings, const Mark* marks, Sco
     const Mark mark = marks[(size_t)slot * VOCABULARY + token_of(j)];
     const int position = past[sequence] + ahead + 1;
     int count = mark.state / GENERATED;
-    for (int i = 1; i <= ahead; ++i) count += tokens[i] == token_of(j);
+    for (int i = 1; i <= ahead; ++i) count += tokens[sequence * width + i] == token_of(j);
     float x = score[j] + mark.bias;
     if (count || mark.state & IN_PROMPT) x = x < 0.f ? x * settings.repetition_penalty : x / settings.repetition_penalty;
     if (count) x -= fmaf(count, settings.frequency_penalty, settings.presence_penalty);

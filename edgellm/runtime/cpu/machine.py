@@ -23,6 +23,8 @@ from edgellm.runtime.machine import Observer
 class ReferenceMachine:
     """`edgellm.runtime.machine.Machine` explains each method."""
 
+    multiprocessors = 1
+
     def __init__(self, bundle: Bundle) -> None:
         module, self.device = bundle.module(), HostQueue()
         weights = bundle.all_weights(list(module.inputs("weight").values()))

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgellm.runtime.cpu.queue import HostQueue
-from edgellm.runtime.machine import Cursor
+from edgellm.runtime.machine import Cursor, Round
 from edgellm.runtime.sampling import Pick, Sampling, pick
 
 
@@ -31,21 +31,26 @@ class HostSampler:
         self.slots[slot] = _Sequence(sampling, prompt, list(new))
 
     def sample(self, rows: int, logits: int, cursor: Cursor) -> None:
-        for row in np.flatnonzero(self._ints(cursor.slot, rows) >= 0).tolist():
-            own = Cursor(*(address + 4 * row for address in cursor))
-            self._advance(own, [self._pick(logits, row, own, 0)])
+        for row, own in self._rows(rows, cursor):
+            self._advance(own, [self._pick(logits, row, own, [])])
 
-    def draft(self, n: int, logits: int, cursor: Cursor, token: int, draft_past: int) -> None:
-        drafted = max(self._pick(logits, 0, cursor, n).token, 0)
-        self._ints(token)[0] = self._ints(cursor.tokens, n + 2)[-1] = drafted
-        self._ints(draft_past)[0] = self._ints(cursor.past)[0] + n
+    def draft(self, n: int, logits: int, cursor: Cursor, round: Round, tokens: int) -> None:
+        for row, own in self._rows(round.rows, cursor):
+            proposed = self._ints(round.proposed + 4 * row * round.width, round.width)
+            drafted = max(self._pick(logits, row, own, proposed[1 : n + 1].tolist()).token, 0)
+            self._ints(tokens + 4 * row)[0] = proposed[n + 1] = drafted
+            self._ints(round.past + 4 * row)[0] = self._ints(own.past).item() + n + 1
 
-    def verify(self, rows: int, logits: int, cursor: Cursor, picked: int, kept: int, draft_past: int) -> None:
-        picks, drafts = [self._pick(logits, row, cursor, row) for row in range(rows)], self._ints(cursor.tokens, rows)
-        self._ints(picked, rows)[:] = tokens = [max(each.token, 0) for each in picks]
-        last = next((n for n in range(rows - 1) if tokens[n] != drafts[n + 1]), rows - 1)
-        self._ints(kept)[0], self._ints(draft_past)[0] = last, self._ints(cursor.past)[0]
-        self._advance(cursor, picks[: last + 1])
+    def verify(self, logits: int, cursor: Cursor, round: Round) -> None:
+        for row, own in self._rows(round.rows, cursor):
+            first, width = row * round.width, round.width
+            proposed, picked = (self._ints(address + 4 * first, width) for address in (round.proposed, round.picked))
+            picks = [self._pick(logits, first + n, own, proposed[1 : n + 1].tolist()) for n in range(width)]
+            picked[:] = [max(each.token, 0) for each in picks]
+            last = next((n for n in range(width - 1) if picked[n] != proposed[n + 1]), width - 1)
+            self._ints(round.kept + 4 * row)[0], proposed[0] = last, picked[last]
+            self._ints(round.past + 4 * row)[0] = self._ints(own.past).item() + 1
+            self._advance(own, picks[: last + 1])
 
     def read(self, slot: int, position: int) -> list[Pick]:
         return self.slots[slot].steps.pop(position)
@@ -53,11 +58,15 @@ class HostSampler:
     def _ints(self, address: int, count: int = 1) -> NDArray[np.int32]:
         return self.device.view(address, (count,), np.dtype(np.int32))
 
-    def _pick(self, logits: int, row: int, cursor: Cursor, drafts: int) -> Pick:
-        own, position = self.slots[self._ints(cursor.slot).item()], self._ints(cursor.past).item() + drafts + 1
+    def _rows(self, rows: int, cursor: Cursor) -> Iterator[tuple[int, Cursor]]:
+        """Each that is not padding, with its own part of the cursor."""
+        for row in np.flatnonzero(self._ints(cursor.slot, rows) >= 0).tolist():
+            yield row, Cursor(*(address + 4 * row for address in cursor))
+
+    def _pick(self, logits: int, row: int, cursor: Cursor, drafts: list[int]) -> Pick:
+        own, position = self.slots[self._ints(cursor.slot).item()], self._ints(cursor.past).item() + len(drafts) + 1
         scores = self.device.view(logits, (row + 1, self.vocabulary), np.dtype(np.float32))[row]
-        new = own.new + self._ints(cursor.tokens, drafts + 1)[1:].tolist()
-        return pick(scores, own.prompt, new, own.sampling, position)
+        return pick(scores, own.prompt, own.new + drafts, own.sampling, position)
 
     def _advance(self, cursor: Cursor, picks: list[Pick]) -> None:
         slot, token, past, length = map(self._ints, cursor)

@@ -23,6 +23,7 @@ class GpuMachine:
 
     def __init__(self, bundle: Bundle, plan: Plan, device: Device) -> None:
         self.plan, self.device, self.programs = plan, device, plan.programs
+        self.multiprocessors = device.target.multiprocessors
         with device.current():
             self._load(bundle)
 

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgellm.base.options import MAX_DRAFTS
 from edgellm.ir.sizes import ceil_div
 from edgellm.kernels import sampling as layout
 from edgellm.kernels.loader import pack
 from edgellm.runtime.gpu.device import Device
-from edgellm.runtime.machine import Cursor
+from edgellm.runtime.machine import Cursor, Round
 from edgellm.runtime.sampling import NOT_FINITE, Pick, Sampling
 
 
@@ -24,7 +25,7 @@ class GpuSampler:
         self.kernels = layout.sampling_kernels(vocabulary, drafts > 0)
         self.settings = device.allocate(slots * layout.SETTINGS.itemsize)
         self.marks = device.allocate(slots * vocabulary * layout.MARK.itemsize)
-        self.scratch = device.allocate(max(slots, drafts + 1) * layout.scratch_bytes(vocabulary))
+        self.scratch = device.allocate(max(slots, MAX_DRAFTS + 1 if drafts else 0) * layout.scratch_bytes(vocabulary))
         words, self.picks_address = device.allocate_shared(slots * layout.RING * layout.PICK.itemsize // 4)
         picks = words.view(layout.PICK).reshape(slots, layout.RING)
         self.picks: dict[str, NDArray[Any]] = {name: picks[name] for name in layout.PICK.names or ()}
@@ -48,15 +49,17 @@ class GpuSampler:
             self.device.upload(self.marks + slot * marks.nbytes, marks)
 
     def sample(self, rows: int, logits: int, cursor: Cursor) -> None:
-        self._pick(rows, logits, cursor, [cursor.tokens, 0, self.picks_address], -1)
+        self._pick(rows, logits, cursor, [cursor.tokens, 0, self.picks_address], [-1, 1, 1])
 
-    def draft(self, n: int, logits: int, cursor: Cursor, token: int, draft_past: int) -> None:
-        self._pick(1, logits, cursor, [token, draft_past, 0], n)
+    def draft(self, n: int, logits: int, cursor: Cursor, round: Round, tokens: int) -> None:
+        drafting = cursor._replace(tokens=round.proposed)
+        self._pick(round.rows, logits, drafting, [tokens, round.past, 0], [n, 1, round.width])
 
-    def verify(self, rows: int, logits: int, cursor: Cursor, picked: int, kept: int, draft_past: int) -> None:
-        self._pick(rows, logits, cursor, [picked, 0, self.picks_address], 0)
-        addresses = [self.marks, *cursor, picked, kept, draft_past, self.picks_address]
-        self.device.launch(self.kernels[2], (1,), pack(addresses, [rows]))
+    def verify(self, logits: int, cursor: Cursor, round: Round) -> None:
+        drafting, (rows, width, *buffers) = cursor._replace(tokens=round.proposed), round
+        self._pick(rows * width, logits, drafting, [round.picked, 0, self.picks_address], [0, width, width])
+        addresses = [self.marks, *cursor, *buffers, self.picks_address]
+        self.device.launch(self.kernels[2], (1,), pack(addresses, [rows, width]))
 
     def read(self, slot: int, position: int) -> list[Pick]:
         count = self.picks["count"].item(slot, position % layout.RING)
@@ -79,9 +82,9 @@ class GpuSampler:
         np.add.at(marks["state"], np.array(new, int), layout.GENERATED)
         return marks
 
-    def _pick(self, rows: int, logits: int, cursor: Cursor, results: Sequence[int], first: int) -> None:
-        """`results` are pick.cu's last three addresses."""
+    def _pick(self, rows: int, logits: int, cursor: Cursor, results: Sequence[int], place: Sequence[int]) -> None:
+        """`results` are pick.cu's last three addresses, and `place` its integers."""
         (score, pick, *_), shared = self.kernels, [logits, self.settings, self.marks, self.scratch]
         blocks = ceil_div(self.vocabulary, layout.GROUP * score.threads // 32)
-        self.device.launch(score, (blocks, rows), pack([*shared, cursor.slot, cursor.tokens, cursor.past], [first]))
-        self.device.launch(pick, (rows,), pack([*shared, *cursor, *results], [first]))
+        self.device.launch(score, (blocks, rows), pack([*shared, cursor.slot, cursor.tokens, cursor.past], place))
+        self.device.launch(pick, (rows,), pack([*shared, *cursor, *results], place))

@@ -78,7 +78,7 @@ def measure(model: Model, case: Case, ceiling: float) -> dict[str, Any]:
 def generator(model: Model, case: Case) -> Callable[[], Stats]:
     prompts = np.random.default_rng(0).choice(model.vocabulary, (case.batch, case.context)).tolist()
     settings = {"temperature": case.temperature, "seed": 0, "stop_tokens": [], "stop": [], "prefix_cache": False}
-    return lambda: model.generate_batch(prompts, case.new_tokens, **settings)[-1].stats
+    return lambda: model.generate_batch(prompts, case.new_tokens, speculate=_drafts(model, case), **settings)[-1].stats
 
 
 def summary(model: Model, case: Case, ceiling: float, runs: Sequence[Stats]) -> dict[str, Any]:
@@ -134,10 +134,18 @@ def profiles(model: Model, case: Case) -> list[Kind]:
 
 def _step_programs(model: Model, case: Case) -> list[str]:
     traits = model.start().scheduler.traits
-    if case.batch > 1 or not traits.drafts:
+    if not (drafts := _drafts(model, case)):
         _, suffix = batch_bucket(case.batch, traits.slots)
         return [f"decode{suffix}", f"head{suffix}"]
-    return ["verify", "head_verify", "draft_first", *["draft"] * (traits.drafts - 1), *["draft_head"] * traits.drafts]
+    drafting = (
+        [] if traits.drafting.kind == "ngram" else ["draft_first", *["draft"] * (drafts - 1), *["draft_head"] * drafts]
+    )
+    return ["verify", "head_verify", *drafting]
+
+
+def _drafts(model: Model, case: Case) -> int:
+    """All of them in every round, since random prompts say nothing of acceptance. A batch is timed with none."""
+    return model.start().scheduler.traits.drafts if case.batch == 1 else 0
 
 
 def _machine(model: Model) -> GpuMachine:

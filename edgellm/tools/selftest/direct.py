@@ -16,7 +16,7 @@ from edgellm.kernels.sampling import random_kernel
 from edgellm.kernels.slots import store_slots_launch
 from edgellm.runtime.gpu.device import Device
 from edgellm.runtime.gpu.sampler import GpuSampler
-from edgellm.runtime.machine import Cursor
+from edgellm.runtime.machine import Cursor, Round
 from edgellm.runtime.sampling import Sampling, pick
 from edgellm.tools.bench.timing import READ, READ_BLOCK
 
@@ -48,14 +48,16 @@ def sampling(device: Device) -> str:
 
 
 def accepting(device: Device) -> str:
-    """Of the drafts 7 and 9, the model itself picked the first and then 11."""
-    sampler, logits = _sampler(device, 1, drafts=2), np.eye(14, VOCABULARY)[[7, 11, 13]]
-    sampler.start(0, Sampling(), [5], [], 1)
-    cursor = Cursor(*(_put(device, values) for values in ([0], [5, 7, 9], [20], [21])))
-    picked, kept, draft_past = (_put(device, values) for values in ([0] * 3, [0], [0]))
-    sampler.verify(3, _put(device, logits, np.float32), cursor, picked, kept, draft_past)
-    found = [_get(device, address, 1)[0] for address in (*cursor[1:], kept, draft_past)]
-    return _same([*found, *(each.token for each in sampler.read(0, 21))], [11, 22, 23, 1, 20, 7, 11])
+    """Of the first row's drafts, 7 and 9, the model itself picked 7 and then 11. The second row keeps both."""
+    sampler, logits = _sampler(device, 2, drafts=2), np.eye(14, VOCABULARY)[[7, 11, 13, 2, 3, 4]]
+    for slot in range(2):
+        sampler.start(slot, Sampling(), [5], [], 1)
+    cursor = Cursor(*(_put(device, values) for values in ([1, 0], [5, 1], [20, 30], [21, 31])))
+    round = Round(2, 3, *(_put(device, values) for values in ([5, 7, 9, 1, 2, 3], [0] * 6, [0] * 2, [0] * 2)))
+    sampler.verify(_put(device, logits, np.float32), cursor, round)
+    found = [value for address in (*cursor[1:], round.kept, round.past) for value in _get(device, address, 2)]
+    found += [each.token for each in (*sampler.read(1, 21), *sampler.read(0, 31))]
+    return _same(found, [11, 4, 22, 33, 23, 34, 1, 2, 21, 31, 7, 11, 2, 3, 4])
 
 
 def storing(device: Device) -> str:

@@ -27,7 +27,7 @@ class SpeechSource(Source):
         if options.max_batch != 1:
             raise EdgeLLMError("A speech model says one text at a time. Leave max_batch out.")
         if asked := next(
-            (name for name in ("quantize", "kv_cache", "speculate", "vision") if getattr(options, name)), None
+            (name for name in ("quantize", "kv_cache", "draft", "speculate", "vision") if getattr(options, name)), None
         ):
             raise EdgeLLMError(f"{asked} is for language models, not speech. Leave it out.")
         self._begin(options)

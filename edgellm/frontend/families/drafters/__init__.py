@@ -1,0 +1,1 @@
+"""The checkpoints that `draft` can name: a smaller language model, or an EAGLE-3 head."""
