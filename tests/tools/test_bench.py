@@ -2,6 +2,7 @@
 
 import re
 
+import harness
 import pytest
 import tiny
 from emulator.device import EmulatedDevice
@@ -11,6 +12,7 @@ from sessions import model_on
 import edgellm
 from edgellm.base.targets import TARGETS
 from edgellm.cli.bench import lines
+from edgellm.passes.memory import lay_out
 from edgellm.passes.plan import Plan
 from edgellm.tools.bench.measure import Case, measure, profiles
 from edgellm.tools.bench.timing import READ_BLOCK, read_ceiling
@@ -40,6 +42,14 @@ def test_a_step_reads_the_layers_the_head_one_embedding_the_chosen_experts_and_t
     expected = layer_bytes(model, chosen) + 4 * (model.lm_head.weight.numel() + 2 * config.hidden_size + cache)
     again = config.num_hidden_layers * config.hidden_size * ("moe" in name)  # the router reads the norm's gain too
     assert step_bytes(model, 40, link) == expected + 4 * (again + model.model.rotary_emb.inv_freq.numel())
+
+
+def test_a_table_of_indices_is_read_whole():
+    """An EAGLE-3 head has one, which spreads its logits over the vocabulary."""
+    c = harness.Case()
+    spread = c.op("index_select", c.input(harness.F32, 1, 5), c.input(harness.I32, 9, role="weight"), axis=1)
+    program = harness.plan(c.module_of(spread), TARGETS["sm110"])
+    assert [Traffic({}, 1).of(node, lay_out(program).homes) for node in program.nodes] == [4 * 9]
 
 
 def test_low_bit_weights_count_as_they_are_stored(no_builds):

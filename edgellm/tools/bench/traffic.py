@@ -44,7 +44,7 @@ class Traffic:
             elif node.op == "attention" and value in node.operands[1:3]:
                 reach = node.attrs["window"] or node.attrs["chunk"] or self.context
                 yield min(1, min(reach, self.context) / value.dim(2))
-            elif node.op in ("index_select", "expert_linear"):
+            elif node.op == "expert_linear" or (node.op == "index_select" and value is node[0]):
                 index, axis = (node[1], node.attrs["axis"]) if node.op == "index_select" else (node[2], 0)
                 share = min(1, evaluate(index.type.numel, self.sizes) / evaluate(value.shape[axis], self.sizes))
                 yield share * (max(self._shares(node.output, body), default=1) if node.op == "index_select" else 1)
