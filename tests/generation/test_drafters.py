@@ -63,6 +63,7 @@ PAIRS = {
     "ngram-rings": functools.partial(with_ngrams, "gemma4", RINGS),
     "model-rings": functools.partial(with_model, "qwen3", {"num_hidden_layers": 1}, "gemma4", RINGS),
     "model-recurrent": functools.partial(with_model, "gemma4", RINGS, "qwen3.5", HYBRID),
+    "model-both-recurrent": functools.partial(with_model, "qwen3.5", HYBRID, "qwen3.5-moe", HYBRID),
     "eagle-original": functools.partial(with_eagle, "qwen3", {"num_hidden_layers": 7}, "original", {"drafted": 190}),
     "eagle-speculators": functools.partial(
         with_eagle, "gemma4", RINGS, "speculators", {"norm_before_residual": True, "norm_before_fc": True, TAPS: [0, 1]}
@@ -70,6 +71,7 @@ PAIRS = {
     "eagle-newer": functools.partial(with_eagle, "qwen3.5", HYBRID, "speculators", NEWER),
     "mtp": with_mtp,
 }
+ALWAYS = ("ngram-recurrent", "model-rings", "eagle-original", "eagle-speculators")
 
 
 @functools.cache
@@ -135,7 +137,7 @@ def case(pair, where, *marks):
 @pytest.mark.parametrize(
     ("pair", "where"),
     [
-        *(case(pair, "cpu", *[SLOW] * (pair in ("model-recurrent", "eagle-newer", "mtp"))) for pair in PAIRS),
+        *(case(pair, "cpu", *[SLOW] * (pair not in ALWAYS)) for pair in PAIRS),
         *(case(pair, where, SLOW) for pair in PAIRS for where in ("emulated", "plain-layers")),
         *(case(pair, "cuda", pytest.mark.gpu) for pair in ("ngram-recurrent", "model-rings", "eagle-original")),
     ],

@@ -9,7 +9,7 @@ LONG = (
     "test_real_weights.py",
     "test_attention.py::test_attention_compiles_for_each_target",
     "test_docs.py::test_python_runs",
-    *(f"of_pytorch[{pair}-" for pair in ("ngram-recurrent", "eagle-original", "eagle-speculators")),
+    *(f"of_pytorch[{pair}-" for pair in ("ngram-recurrent", "eagle-original")),
     "test_install.py::test_an_install_from_a_git_url",
     "test_models.py::test_every_kind_of_kernel_compiles",
     "test_models.py::test_the_reference_is_as_accurate_as_pytorch_in_16_bits[float16",
