@@ -96,8 +96,10 @@ class Runner:
             self.decode(rows)
             self.device.replay(("sample", rows), partial(self.sample, rows))
         self.device.record(events[-1])
-        if speculator and not (isinstance(step, Decode) and step.drafts):
-            speculator.drafter.follow_step(step.slots if isinstance(step, Decode) else (step.slot,))
+        if speculator and isinstance(step, Prefill):
+            speculator.drafter.follow_step((step.request,), (step.slot,))
+        elif speculator and isinstance(step, Decode) and not step.drafts:
+            speculator.drafter.follow_step(step.requests, step.slots)
         return Launched(step, events)
 
     def collect(self, launched: Launched) -> list[list[Pick]]:

@@ -165,6 +165,14 @@ def test_tokens_and_drafts_are_those_of_pytorch(pair, where):
     assert requests[2].cached_tokens > 0 or session.runner.traits.rings  # which have wrapped
 
 
+@pytest.mark.xdist_group("drafters-eagle-speculators")
+def test_with_drafts_turned_off_a_decode_step_runs_no_part_of_the_head():
+    model = compiled("eagle-speculators")[0]
+    with mock.patch.object(machine := model.start().machine, "run", wraps=machine.run) as run:
+        model.generate(tiny.prompt(5), 4, speculate=0)
+    assert {call.args[0] for call in run.call_args_list} == {"prefill", "draft_prefill", "decode", "head"}
+
+
 @pytest.mark.parametrize("where", [pytest.param("emulated", marks=SLOW), pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_in_16_bits_a_round_of_any_length_rounds_as_plain_decoding_does(where, no_builds):
     made = tiny.model("qwen3", num_hidden_layers=1)

@@ -48,7 +48,7 @@ class Drafter(ABC):
     def follow_prefill(self, step: Prefill, start: int, length: int, hidden: int) -> None:
         """The target model has run `length` tokens of the step, padding included, and left their states at `hidden`."""
 
-    def follow_step(self, slots: tuple[int, ...]) -> None:
+    def follow_step(self, requests: tuple[Request, ...], slots: tuple[int, ...]) -> None:
         """A token has been picked for each, with no drafts."""
 
     def reset(self) -> None:

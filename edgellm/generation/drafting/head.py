@@ -9,6 +9,7 @@ from __future__ import annotations
 from functools import partial
 
 from edgellm.generation.drafting.network import NetworkDrafter
+from edgellm.generation.request import Request
 from edgellm.generation.steps import Admit, Decode, Prefill
 from edgellm.generation.traits import Traits
 from edgellm.passes.specialise import batch_bucket
@@ -49,8 +50,11 @@ class DraftHead(NetworkDrafter):
         self._rows = (step.slot,)
         self._pair(step.request.tokens, step.slot, start, length, hidden)
 
-    def follow_step(self, slots: tuple[int, ...]) -> None:
+    def follow_step(self, requests: tuple[Request, ...], slots: tuple[int, ...]) -> None:
+        """Requests that turn drafts off pay nothing. One that goes on from their answers gets worse drafts."""
         self._rows, (rows, suffix) = slots, batch_bucket(len(slots), self.traits.slots)
+        if all(request.speculate == 0 for request in requests):
+            return
         if (program := f"draft_follow{suffix}") in self.machine.programs:
             run = partial(self.machine.run, program, {"batch": rows}, self.states[0], again=self.zero)
             self.device.replay(("follow", rows), run)
