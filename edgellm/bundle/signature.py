@@ -30,6 +30,11 @@ def is_array(x: object) -> bool:
     return hasattr(x, "__dlpack__") or hasattr(x, "__cuda_array_interface__")
 
 
+def strided_input(path: str) -> EdgeLLMError:
+    """The refusal for a module that `reads_strides`."""
+    return EdgeLLMError(f"{path} is not contiguous, and the module's as_strided depends on that. Copy it first.")
+
+
 @dataclass
 class Signature:
     arguments: list[str]  # in the order in which they may be given by position
@@ -62,8 +67,6 @@ class Signature:
                 )
         for path in (path for path in paths if not is_array(given[path])):
             raise EdgeLLMError(f"{path} must be a tensor or an array, not {type(given[path]).__name__}.")
-        for path in (path for path in paths if self.reads_strides and not _is_contiguous(given[path])):
-            raise EdgeLLMError(f"{path} is not contiguous, and the module's as_strided depends on that. Copy it first.")
         return [given[path] for path in paths]
 
 
@@ -95,8 +98,3 @@ def rebuild(structure: Any, leaves: Sequence[Any]) -> Any:
     if kind == "record":
         return Record({key: rebuild(part, leaves) for key, part in parts})
     return (list if kind == "list" else tuple)(rebuild(part, leaves) for part in parts)
-
-
-def _is_contiguous(x: Any) -> bool:
-    """Of a torch tensor or a numpy array. Any other kind of array passes."""
-    return bool(x.is_contiguous() if hasattr(x, "is_contiguous") else not hasattr(x, "flags") or x.flags.c_contiguous)

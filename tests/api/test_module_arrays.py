@@ -174,6 +174,37 @@ def test_with_torch_too_numpy_goes_in_and_comes_out(saved, device):
         call(frame, {"seen": seen[::-1]})
 
 
+class Corner(nn.Module):
+    def forward(self, x):
+        return x.as_strided((2,), (1,)) + 1
+
+
+def by_dlpack(x):
+    return SimpleNamespace(__dlpack__=x.__dlpack__, __dlpack_device__=x.__dlpack_device__)
+
+
+def test_as_strided_refuses_every_kind_of_strided_array(lean, tmp_path):
+    x = torch.arange(9.0).view(3, 3)
+    call = edgellm.compile(Corner(), lean.gpu.target.name, example_inputs=x, device="cpu", dtype="float16")
+    call.save(tmp_path / "corner")
+    gaps, read_only = np.zeros((3, 6), np.float32)[:, ::2], np.broadcast_to(x.numpy().T, (3, 3))
+    for each in (call, lean.load(tmp_path / "corner")):
+        assert each(by_dlpack(x)).tolist() == each(np.broadcast_to(x.numpy(), (3, 3))).tolist() == [1, 2]
+        for strided in (x.T, x.numpy().T, x.numpy()[::-1], gaps, read_only, by_dlpack(x.T), by_dlpack(gaps)):
+            with pytest.raises(EdgeLLMError, match="x is not contiguous"):
+                each(strided)
+
+
+@pytest.mark.gpu
+def test_as_strided_refuses_strided_arrays_on_the_gpu():
+    x = torch.arange(9.0, device="cuda").view(3, 3)
+    call = edgellm.compile(Corner(), example_inputs=x)
+    for wrap in (by_dlpack, lambda x: SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__)):
+        assert call(wrap(x)).tolist() == [1, 2]
+        with pytest.raises(EdgeLLMError, match="x is not contiguous"):
+            call(wrap(x.T))
+
+
 @pytest.mark.parametrize("dtype", DType)
 def test_dlpack_agrees_with_torchs(dtype, monkeypatch):
     """Both ways, with the host's memory standing for the GPU's."""

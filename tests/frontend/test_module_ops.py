@@ -6,11 +6,13 @@ import pytest
 import torch
 from torch import nn
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
 import edgellm
+from edgellm.backend import backend
 from edgellm.errors import UnsupportedError
 
 EXACT = {"rtol": 0, "atol": 0, "equal_nan": True}
@@ -87,12 +89,27 @@ def test_as_strided_is_refused_where_the_callers_layout_matters():
         module = Function(lambda x, offset=offset: x.as_strided((2,), (2,), offset) + 1)
         with pytest.raises(UnsupportedError, match=cause):
             edgellm.compile(module, example_inputs=x, device="cpu")
-    call = edgellm.compile(
-        Function(lambda x: x.as_strided((2,), (2,)) + 1), example_inputs=torch.ones(3, 3), device="cpu"
-    )
-    for strided in (torch.ones(3, 3).T, torch.ones(3, 3).numpy().T):
+
+
+def test_as_strided_keeps_its_meaning_through_torch_compile_and_fallback():
+    def function(x):
+        return (x * 2).as_strided((2,), (1,)) + x.lgamma()[0, :2]
+
+    def across(x):
+        y = x.T + 1
+        return x.lgamma(), y.as_strided((2,), (1,))
+
+    x = torch.arange(1.0, 10).view(3, 3)
+    split = edgellm.compile(Function(function), example_inputs=x, device="cpu", fallback=True)
+    assert_close(split(x), function(x))
+    graph = make_fx(lambda x: [x.as_strided((2,), (1,)) + 1])(x)
+    whole = backend(graph, [x], {"device": "cpu"})  # with none of dynamo's guards before it
+    assert whole(x)[0].tolist() == [2, 3]
+    for call in (split, whole):
         with pytest.raises(edgellm.EdgeLLMError, match="not contiguous"):
-            call(strided)
+            call(x.T)
+    with pytest.raises(UnsupportedError, match="after an op left to PyTorch"):
+        edgellm.compile(Function(across), example_inputs=x, device="cpu", fallback=True)
 
 
 def test_torchs_fused_encoder_layer_and_attention(agrees):

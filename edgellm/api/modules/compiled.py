@@ -64,9 +64,9 @@ class CompiledModule:
         self.fallbacks: list[str] = []  # nothing is left to PyTorch
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        program = self.program
-        given, written = self.signature.bind(args, kwargs, program.paths, leaves_by_path), self.signature.written_inputs
-        tensors = [as_tensor(x, path, path in written) for path, x in zip(program.paths, given, strict=True)]
+        program, signature = self.program, self.signature
+        given = signature.bind(args, kwargs, program.paths, leaves_by_path)
+        tensors = [as_tensor(x, path, signature) for path, x in zip(program.paths, given, strict=True)]
         if self.manifest.dtype:
             tensors = [_as_float(self.manifest.dtype, x) for x in tensors]
         shapes = program.shapes_of(tensors)

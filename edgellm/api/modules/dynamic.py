@@ -17,6 +17,7 @@ from edgellm.api.modules.executable import MAX_CHECKED_SHAPES, Executable, Shape
 from edgellm.api.modules.program import Program
 from edgellm.api.modules.weights import LiveWeights, Stamps, snapshot
 from edgellm.base.artifacts import Artifacts, cache_folder
+from edgellm.bundle.signature import strided_input
 from edgellm.errors import EdgeLLMError
 from edgellm.frontend.guards import Assumptions
 from edgellm.frontend.hf import compat
@@ -119,6 +120,8 @@ class _Variant:
 
     def run(self, tensors: list[Tensor], shapes: Shapes) -> Any:
         program, everything = self.program, [*tensors, *self.traced.tensors.values()]
+        if program.signature.reads_strides and not all(x.is_contiguous() for x in tensors):
+            raise strided_input("An input")
         with program.counting_memory(shapes.sizes):
             program.start()
             weights = self.weights.bind(list(map(everything.__getitem__, self.live)))

@@ -12,7 +12,9 @@ from torch.export import ExportedProgram
 from torch.fx.passes.split_module import split_module
 
 from edgellm.api.modules.dynamic import DynamicGraph, around_example
+from edgellm.bundle.signature import strided_input
 from edgellm.errors import EdgeLLMError
+from edgellm.frontend.aten.strided import depends_on_layout, views
 from edgellm.frontend.export import decomposed, is_scalar, needed_nodes, tracing
 from edgellm.frontend.plain import refusal, translation_of
 from edgellm.lowering.destination import Destination
@@ -24,10 +26,14 @@ class SplitModule(nn.Module):
     def __init__(self, parts: fx.GraphModule, program: ExportedProgram, fallbacks: list[str]) -> None:
         super().__init__()
         self.parts, self.fallbacks, self._spec = parts, fallbacks, program.call_spec
+        self._reads_strides = any(map(depends_on_layout, needed_nodes(program.graph)))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        given = self._spec.in_spec.flatten_up_to((args, kwargs))
+        if self._reads_strides and not all(x.is_contiguous() for x in given if isinstance(x, Tensor)):
+            raise strided_input("An input")
         with torch.no_grad():
-            results = self.parts(*self._spec.in_spec.flatten_up_to((args, kwargs)))
+            results = self.parts(*given)
         return self._spec.out_spec.unflatten(results)
 
     def save(self, path: object) -> NoReturn:
@@ -60,11 +66,22 @@ def split(module: nn.Module, program: ExportedProgram, where: Destination) -> Sp
         if not is_scalar(node) or any(isinstance(each.meta.get("val"), Tensor) for each in node.all_input_nodes):
             current += current % 2 == (ours and not is_scalar(node))
         runs[node] = current
+    if any(_loses_layout(node, runs) for node in runs if depends_on_layout(node)):
+        raise refusal(
+            module, "as_strided of a tensor that is not laid out as a new, contiguous one, after an op left to PyTorch"
+        )
     parts = split_module(whole, whole, runs.__getitem__, keep_original_order=True)
     for name, part in list(parts.named_children()):
         if isinstance(part, fx.GraphModule) and int(name.removeprefix("submod_")) % 2 == 0:
             setattr(parts, name, DynamicGraph(part, where))
     return SplitModule(parts, program, translation.causes)
+
+
+def _loses_layout(node: fx.Node, runs: dict[fx.Node, int]) -> bool:
+    """Whether the memory that an `as_strided` reads comes from an engine, whose results are contiguous copies."""
+    chain = views(node)
+    ours = [each for each in chain if each.op == "call_function" and runs[each] != runs[node] and runs[each] % 2 == 0]
+    return bool(ours) and (ours[0] is not chain[-1] or not ours[0].meta["val"].is_contiguous())
 
 
 def _is_complex(node: fx.Node) -> bool:

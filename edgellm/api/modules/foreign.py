@@ -8,15 +8,21 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
+from edgellm.bundle.signature import Signature, strided_input
 from edgellm.errors import EdgeLLMError
 from edgellm.runtime.cpu import from_numpy
 from edgellm.runtime.gpu.interchange import host_array, is_on_gpu
 
 
-def as_tensor(x: Any, name: str, written: bool) -> Tensor:
-    """It shares the array's memory, unless torch cannot describe that. `written` says that the module changes it."""
-    if isinstance(x, Tensor):
-        return x
+def as_tensor(x: Any, name: str, signature: Signature) -> Tensor:
+    """It shares the array's memory, unless torch cannot describe that."""
+    tensor = x if isinstance(x, Tensor) else _converted(x, name, signature)
+    if signature.reads_strides and not tensor.is_contiguous():
+        raise strided_input(name)
+    return tensor
+
+
+def _converted(x: Any, name: str, signature: Signature) -> Tensor:
     try:
         if is_on_gpu(x):
             tensor: Tensor = from_dlpack(x) if hasattr(x, "__dlpack__") else torch.as_tensor(x, device="cuda")
@@ -24,7 +30,9 @@ def as_tensor(x: Any, name: str, written: bool) -> Tensor:
         array = host_array(x, name)
         if array.flags.writeable and all(stride >= 0 for stride in array.strides):
             return from_numpy(array)
-        if not written:
+        if signature.reads_strides and not array.flags.c_contiguous:  # which its copy would be
+            raise strided_input(name)
+        if name not in signature.written_inputs:
             return from_numpy(array.copy())
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise EdgeLLMError(f"torch cannot read {name}: {error} Convert it to the type of its example.") from error

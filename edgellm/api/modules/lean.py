@@ -16,7 +16,7 @@ from edgellm import bundle
 from edgellm.api.modules.executable import Executable, Shapes, stored_constants
 from edgellm.base.driver import call, require_gpu
 from edgellm.base.options import USE_CPU
-from edgellm.bundle.signature import Signature, rebuild, result_of
+from edgellm.bundle.signature import Signature, rebuild, result_of, strided_input
 from edgellm.errors import EdgeLLMError, OutOfMemoryError
 from edgellm.ir import DType, Value
 from edgellm.passes.memory import ALIGNMENT
@@ -111,6 +111,8 @@ class LeanModule:
 
     def _read_input(self, path: str, x: Any) -> Given:
         given = view_of(x, path) if is_on_gpu(x) else host_array(x, path)
+        if self.signature.reads_strides and isinstance(given, np.ndarray) and not given.flags.c_contiguous:
+            raise strided_input(path)  # `view_of` refuses every strided array on the GPU
         if path in self.signature.written_inputs and not (
             given.writable if isinstance(given, View) else given.flags.writeable
         ):

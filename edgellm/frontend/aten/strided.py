@@ -34,7 +34,7 @@ def translate_as_strided(t: Translator, node: fx.Node, values: Mapping[fx.Node, 
         same: Value = values[base]
         return same
     offset_given = False
-    for view in (chain := _views(node))[:-1]:
+    for view in (chain := views(node))[:-1]:
         offset_given |= view.target is AS_STRIDED and (*view.args, view.kwargs.get("storage_offset"))[3] is not None
     base = chain[-1]
     if offset_given and base.op == "placeholder":
@@ -51,10 +51,10 @@ def translate_as_strided(t: Translator, node: fx.Node, values: Mapping[fx.Node, 
     return t.op("index_select", memory, index, axis=0)
 
 
-def _views(node: fx.Node) -> list[fx.Node]:
+def views(node: fx.Node) -> list[fx.Node]:
     """From a view back to the tensor that owns the memory."""
     viewing = node.all_input_nodes[0] if node.target is operator.getitem else node
-    return [node, *_views(viewing.all_input_nodes[0])] if getattr(viewing.target, "is_view", False) else [node]
+    return [node, *views(viewing.all_input_nodes[0])] if getattr(viewing.target, "is_view", False) else [node]
 
 
 def _memory(t: Translator, x: Any, example: Tensor) -> Value:
