@@ -31,7 +31,7 @@ _CLAMPED = "edgellm_clamped"  # marks a program that must be traced again in the
 _ALSO_DECOMPOSED = [
     *(_aten.upsample_nearest1d, _aten.upsample_nearest2d, _aten.upsample_nearest3d, _aten.upsample_linear1d),
     *compat.NEAREST_EXACT,
-    *(_aten.upsample_bilinear2d, _aten.upsample_bicubic2d, _aten.upsample_trilinear3d, _aten.grid_sampler_2d),
+    *(_aten.upsample_bilinear2d, _aten.upsample_bicubic2d, _aten.upsample_trilinear3d),
     _aten.col2im,
 ]
 

@@ -112,6 +112,23 @@ def test_as_strided_keeps_its_meaning_through_torch_compile_and_fallback():
         edgellm.compile(Function(across), example_inputs=x, device="cpu", fallback=True)
 
 
+@pytest.mark.parametrize("align", [False, True])
+def test_grid_sample_in_every_mode_and_at_any_size(agrees, align):
+    def function(x, grid):
+        def sample(x, grid, mode, padding):
+            return functional.grid_sample(x, grid, mode, padding, align_corners=align)
+
+        paddings = ["zeros", "border", "reflection"][:: 1 if align else -1]
+        planes = [
+            sample(x, grid[..., :2], *how) for how in zip(("bilinear", "nearest", "bicubic"), paddings, strict=True)
+        ]
+        volume = sample(x[:, None], grid[:, None], "bilinear", "zeros")
+        return planes, volume, sample(x[:, :, :1], grid[..., 1:], "bilinear", "reflection")
+
+    cases = [(torch.randn(2, 3, 4, width), 1.5 * torch.randn(2, 5, 7, 3)) for width in (5, 2, 9)]
+    agrees(function, *cases, axes=({3: Dim("width", min=2, max=9)}, None), rtol=1e-4, atol=1e-5)
+
+
 def test_torchs_fused_encoder_layer_and_attention(agrees):
     before = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True, norm_first=True, activation="gelu").eval()
     after = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True).eval()

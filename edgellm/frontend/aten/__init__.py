@@ -7,6 +7,7 @@ from edgellm.frontend.aten import (  # noqa: F401 (they register themselves)
     indexing,
     layers,
     reductions,
+    sampling,
     shapes,
     special,
     transformer,
