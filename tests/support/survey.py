@@ -1,4 +1,4 @@
-"""What breadth.py and opinfo.py share: running cases apart from each other, and writing the tables into the docs."""
+"""What the surveys share: running cases apart from each other, and writing the tables into the docs."""
 
 import multiprocessing
 import os
@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 
 
-def run_apart(judge, cases, crashed):
+def run_apart(judge, cases, crashed, jobs=None, preload=()):
     """Each case in a process of its own, so that a crash is a result. Yields them in order."""
-    multiprocessing.set_forkserver_preload(["__main__", "edgellm.api.pipeline", "torch._dynamo"])
+    multiprocessing.set_forkserver_preload(["__main__", "edgellm.api.pipeline", "torch._dynamo", *preload])
 
     def one(case):
         with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), torch.set_num_threads, (1,)) as pool:
@@ -19,7 +19,7 @@ def run_apart(judge, cases, crashed):
             except BrokenExecutor:
                 return crashed
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(jobs or os.cpu_count()) as pool:
         yield from zip(cases, pool.map(one, cases), strict=True)
 
 
