@@ -28,7 +28,7 @@ VIDEO = "mc3_18:64 mvit_v2_s:64 s3d:224 swin3d_t:64"
 SEGMENTERS = "deeplabv3_mobilenet_v3_large fcn_resnet50 lraspp_mobilenet_v3_large"
 DETECTORS = """
     fasterrcnn_mobilenet_v3_large_320_fpn fcos_resnet50_fpn keypointrcnn_resnet50_fpn maskrcnn_resnet50_fpn
-    retinanet_resnet50_fpn ssd300_vgg16:300 ssdlite320_mobilenet_v3_large:320
+    retinanet_resnet50_fpn:160 ssd300_vgg16:300 ssdlite320_mobilenet_v3_large:320
 """
 GROUPS = {
     "torchvision classifiers": TORCHVISION,
@@ -38,6 +38,8 @@ GROUPS = {
     "Optical flow": "raft_small:128",
     "Detectors": DETECTORS,
 }
+# The head reads only the class token, which has no relative position.
+WITHOUT_EFFECT = {"mvit_v2_s": "blocks.15.attn"}
 _ENTRIES = [(group, *entry.partition(":")) for group, entries in GROUPS.items() for entry in entries.split()]
 GROUP_OF = {name: group for group, name, _, _ in _ENTRIES}
 _SIDES = {name: int(side or SIDE) for _, name, _, side in _ENTRIES}
@@ -76,6 +78,11 @@ def build(name):
         settings = {"init_weights": False}
     if group == "Detectors" and not name.startswith("ssd"):
         settings |= {"min_size": side, "max_size": side}
+    if "rcnn" in name:  # a few boxes, however low their scores
+        settings |= {"rpn_score_thresh": 0, "rpn_post_nms_top_n_test": 8, "box_score_thresh": 0}
+        settings |= {"box_detections_per_img": 4}
+    elif group == "Detectors":
+        settings |= {"score_thresh": 0, "detections_per_img": 8}
     frames = 16 if side == 224 else 8
     clip = {"spatial_size": (side, side), "temporal_size": frames}  # MViT's builders take no size
     with mock.patch("torchvision.models.video.mvit.MViT", lambda **given: MViT(**given | clip)):
@@ -99,14 +106,17 @@ def randomise(model, inputs):
     Batch norms get statistics near those of `inputs`, so that the signal neither dies nor overflows. They take out only
     part of the mean, since a deep random network that takes out all of it is chaotic.
     """
-    for module in model.modules():
+    for path, module in model.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
             if isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and name == "weight":
                 parameter.normal_(std=parameter[0].numel() ** -0.5)
+            elif path.endswith("proj_w"):  # CaiT adds this bias to each of a row's attention probabilities
+                parameter.normal_(std=0.002)
             elif "bias" in name:
                 parameter.normal_(std=0.1 if parameter.ndim == 1 else 1.0)  # a table of attention biases
             elif parameter.min() == parameter.max():
-                parameter.uniform_(0.4, 1.0)
+                low = 0.4 if parameter.max() >= 1 else 0.1  # with large layer scales, deep ViTs' tokens become equal
+                parameter.uniform_(low, 2.5 * low)
             elif parameter.std() < 0.05 and parameter.ndim > 1:  # such as a table of positions
                 parameter.mul_(3)
 

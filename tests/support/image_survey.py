@@ -68,7 +68,9 @@ def prepare(name, route, device, dtype):
         raise UnfitError(f"another input moves a result by only {moved.min():.1e}, against {bounds.max():.1e}")
     note = f"another input {moved.min():.1e}"
     if dtype == "float32" and (route == "heads" or image_models.GROUP_OF.get(name) != "Detectors"):
-        layer, effect = min(image_models.layer_effects(model, inputs).items(), key=lambda pair: pair[1])
+        effects = image_models.layer_effects(model, inputs)
+        effects.pop(image_models.WITHOUT_EFFECT.get(name), None)
+        layer, effect = min(effects.items(), key=lambda pair: pair[1])
         if not effect > TOLERANCE:
             raise UnfitError(f"the layer {layer} moves the results by only {effect:.1e}")
         note += f", weakest layer {effect:.1e}"
