@@ -38,8 +38,8 @@ GROUPS = {
     "Optical flow": "raft_small:128",
     "Detectors": DETECTORS,
 }
-# The head reads only the class token, which has no relative position.
-WITHOUT_EFFECT = {"mvit_v2_s": "blocks.15.attn"}
+# The head reads only the class token, whose query is not pooled and has no relative position.
+WITHOUT_EFFECT = {"mvit_v2_s": ("blocks.15.attn", "blocks.15.attn.pool_q.pool")}
 _ENTRIES = [(group, *entry.partition(":")) for group, entries in GROUPS.items() for entry in entries.split()]
 GROUP_OF = {name: group for group, name, _, _ in _ENTRIES}
 _SIDES = {name: int(side or SIDE) for _, name, _, side in _ENTRIES}

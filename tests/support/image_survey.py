@@ -69,7 +69,8 @@ def prepare(name, route, device, dtype):
     note = f"another input {moved.min():.1e}"
     if dtype == "float32" and (route == "heads" or image_models.GROUP_OF.get(name) != "Detectors"):
         effects = image_models.layer_effects(model, inputs)
-        effects.pop(image_models.WITHOUT_EFFECT.get(name), None)
+        for layer in image_models.WITHOUT_EFFECT.get(name, ()):
+            del effects[layer]
         layer, effect = min(effects.items(), key=lambda pair: pair[1])
         if not effect > TOLERANCE:
             raise UnfitError(f"the layer {layer} moves the results by only {effect:.1e}")
