@@ -106,10 +106,11 @@ def randomise(model, inputs):
     Batch norms get statistics near those of `inputs`, so that the signal neither dies nor overflows. They take out only
     part of the mean, since a deep random network that takes out all of it is chaotic.
     """
+    gain = 1 if any("Norm" in type(module).__name__ for module in model.modules()) else 2**0.5  # which ReLU takes away
     for path, module in model.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
             if isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and name == "weight":
-                parameter.normal_(std=parameter[0].numel() ** -0.5)
+                parameter.normal_(std=gain * parameter[0].numel() ** -0.5)
             elif path.endswith("proj_w"):  # CaiT adds this bias to each of a row's attention probabilities
                 parameter.normal_(std=0.002)
             elif "bias" in name:
