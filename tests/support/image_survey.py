@@ -64,6 +64,7 @@ def prepare(name, route, device, dtype):
         if not bounds.isfinite().all():
             raise UnfitError(f"PyTorch overflows in {dtype}")
     moved = errors(eager(*examples), expected)
+    moved[[not y.is_floating_point() for y in tree_leaves(expected)]] = torch.inf  # a detector's labels may repeat
     if (moved < MARGIN * bounds).any():
         raise UnfitError(f"another input moves a result by only {moved.min():.1e}, against {bounds.max():.1e}")
     note = f"another input {moved.min():.1e}"
