@@ -112,6 +112,17 @@ def test_as_strided_keeps_its_meaning_through_torch_compile_and_fallback():
         edgellm.compile(Function(across), example_inputs=x, device="cpu", fallback=True)
 
 
+@pytest.mark.parametrize("fallback", [False, True])
+def test_torch_compile_takes_graphs_that_read_no_tensor(options, fallback):
+    def function():
+        torch._C._log_api_usage_once("a graph of its own, with no result, in torchvision's detectors")
+        torch._dynamo.graph_break()
+        return torch.arange(4.0).exp2()
+
+    compiled = torch.compile(function, backend="edgellm", options=options | {"fallback": fallback})
+    assert_close(compiled(), function())
+
+
 @pytest.mark.parametrize("align", [False, True])
 def test_grid_sample_in_every_mode_and_at_any_size(agrees, align):
     def function(x, grid):

@@ -35,6 +35,8 @@ class Flat(nn.Module):
         super().__init__()
         self.graph = graph
         self.examples = [example_of(node) for node in graph.graph.find_nodes(op="placeholder")]
+        results = map(example_of, graph.graph.output_node().all_input_nodes)
+        self.results = [x for x in results if isinstance(x, Tensor)]  # whose device counts if no argument has one
         self.kinds = self.classify(arguments)
         self.fixed = [_fixed(x) if kind == "fixed" else None for x, kind in zip(arguments, self.kinds, strict=True)]
         self.places = [n for n, kind in enumerate(self.kinds) if kind in ("tensor", "count")]  # of the tensors
@@ -125,7 +127,8 @@ class _Variant:
         with program.counting_memory(shapes.sizes):
             program.start()
             weights = self.weights.bind(list(map(everything.__getitem__, self.live)))
-            results = program([tensors[n] for n in self.inputs], weights, shapes, program.home_of(tensors))
+            home = program.home_of(tensors or self.flat.results)
+            results = program([tensors[n] for n in self.inputs], weights, shapes, home)
         return self.traced.results.unflatten(results)
 
     def _has_frozen(self, tensors: list[Tensor]) -> bool:
@@ -189,8 +192,9 @@ def export_graph(graph: fx.GraphModule, arguments: Sequence[Any]) -> tuple[Flat,
     flat = Flat(graph, arguments)
     tensors = flat.tensors(arguments)
     assert tensors is not None
+    shapes = (flat.dynamic_shapes(),) if tensors else None  # torch fails on the shapes of no tensors
     with torch.inference_mode(False):
-        return flat, tensors, export_module(flat, (tensors,), {}, (flat.dynamic_shapes(),))
+        return flat, tensors, export_module(flat, (tensors,), {}, shapes)
 
 
 def around_example(ranges: dict[str, Range], assumptions: Assumptions) -> dict[str, Range]:
