@@ -83,6 +83,8 @@ def build(name):
         settings |= {"box_detections_per_img": 4}
     elif group == "Detectors":
         settings |= {"score_thresh": 0, "detections_per_img": 8}
+    if name == "ssd300_vgg16":  # it would multiply its input by 255, and every score would be 1
+        settings |= {"image_std": [1, 1, 1]}
     frames = 16 if side == 224 else 8
     clip = {"spatial_size": (side, side), "temporal_size": frames}  # MViT's builders take no size
     with mock.patch("torchvision.models.video.mvit.MViT", lambda **given: MViT(**given | clip)):
@@ -110,7 +112,9 @@ def randomise(model, inputs):
     for path, module in model.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
             if isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and name == "weight":
-                parameter.normal_(std=gain * parameter[0].numel() ** -0.5)
+                # R-CNNs sample features in the boxes that they predict, so large offsets would amplify rounding.
+                scale = 0.1 if path.endswith("bbox_pred") else gain
+                parameter.normal_(std=scale * parameter[0].numel() ** -0.5)
             elif path.endswith("proj_w"):  # CaiT adds this bias to each of a row's attention probabilities
                 parameter.normal_(std=0.002)
             elif "bias" in name:
