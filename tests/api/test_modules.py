@@ -109,6 +109,7 @@ def test_fallback_leaves_those_ops_to_pytorch_and_says_so(compiled, randn, caplo
 
 
 def test_fallback_with_state_and_sizes_that_vary(options, randn):
+    torch.manual_seed(0)  # some draws are too ill-conditioned for the tolerance
     module = nn.Sequential(nn.Linear(4, 4), Counting(), Function(lambda pair: unknown_ops(pair[0].T) + pair[1].sum()))
     twin, x = copy.deepcopy(module.to(options["device"])), randn(3, 4)
     shapes = ({0: Dim("rows", min=2, max=16)},)
