@@ -74,6 +74,15 @@ class Session:
             for request in live:
                 request.cancelled = True
 
+    def submit(self, request: Request) -> None:
+        """For a caller that runs the steps itself, with `step`. It moves `read` on, and sets `cancelled` to give up."""
+        self._arrivals.append(request)
+
+    def step(self) -> None:
+        """Runs every request on by one step, which may give none of them a token. It frees the slots of those over."""
+        with self._driving(lambda: False), self._recovering():
+            self._advance()
+
     def complete(self, requests: Sequence[Request]) -> None:
         """Runs them to their ends."""
         for _ in self.generate(requests):
