@@ -10,6 +10,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from edgellm.errors import EdgeLLMError, NotFiniteError
+from edgellm.generation.grammar import Grammar
 from edgellm.runtime.machine import Machine
 from edgellm.runtime.sampling import Pick, Sampling
 
@@ -60,13 +62,16 @@ class Request:
     lookahead: int | None = None  # unread tokens at which it pauses
     group: object = None  # requests of one call decode only when none of them can be prefilled
     speculate: int | None = None  # the drafts of each round, if their number is not to adapt
+    grammar: Grammar | None = None  # which needs a model whose state is resumable
 
     output: list[Pick] = field(default_factory=list)
     times: list[float] = field(default_factory=list)  # when each of `output` came
     read: int = 0
     cancelled: bool = False
     finished: bool = False
-    failed: bool = False  # its logits were not finite
+    failed: bool = False  # its logits were not finite, or its grammar could not go on
+    off_grammar: bool = False  # the second of those
+    exhausted: bool = False  # its grammar ended it with no stop token, and lowered `limit` to do so
     retried: bool = False
     cached_tokens: int | None = None  # as of its first admission
     cached_source: bool = False  # the encoder's result was there already
@@ -89,11 +94,17 @@ class Request:
     def paused(self) -> bool:
         return self.lookahead is not None and len(self.output) - self.read >= self.lookahead
 
+    def failure(self) -> EdgeLLMError:
+        """Of one that has `failed`."""
+        return EdgeLLMError(self.grammar.error) if self.grammar and self.off_grammar else NotFiniteError.of()
+
     def append(self, pick: Pick, valid: bool = True) -> None:
         """A token that it has had before, and is only being computed again, is not put out twice."""
         self.tokens.append(pick.token)
         self.keys.append(pick.token)
         if valid and not self.finished and self.generated > len(self.output):
+            if self.grammar and not self._advance_grammar(self.grammar, pick.token):
+                return
             self.times.append(time.perf_counter())
             self.output.append(pick)
             self.finished = self.is_complete()
@@ -108,3 +119,12 @@ class Request:
         self.tokens, self.keys = self.prompt + kept, self.keys[: len(self.prompt)] + array("q", kept)
         del self.times[len(self.output) :]
         self.finished |= self.is_complete()
+        if self.grammar and not self.over:
+            self.grammar.rewind([pick.token for pick in self.output])
+
+    def _advance_grammar(self, grammar: Grammar, token: int) -> bool:
+        if not grammar.advance(token):
+            self.off_grammar = self.failed = self.finished = True
+        elif grammar.exhausted:
+            self.exhausted, self.limit = True, len(self.output) + 1
+        return not self.failed

@@ -1,12 +1,13 @@
 """Queues the scheduler's steps on a `Machine`, GPU and CPU alike, and reads what they picked.
 
 A decode step is two CUDA graphs, the forward pass and then sampling. Sampling leaves each row's token and position
-where the next forward pass reads them, so a step can be queued before the host has seen the one before.
+where the next forward pass reads them, so a step can be queued before the host has seen the one before. A
+grammar's mask does depend on that one, so only the forward pass is queued ahead, and the mask is computed as it runs.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import cycle
 from typing import Any, NamedTuple
@@ -62,6 +63,7 @@ class Runner:
         timed = traits.drafts > 0
         self._events = cycle([[device.event(timed) for _ in range(1 + 2 * timed)] for _ in range(MAX_PREFILLS + 2)])
         self._chunk_events = cycle([device.event(), device.event()])
+        self._held: Callable[[], None] | None = None  # the sampling of a step whose masks need the last one's tokens
 
     @property
     def scored_rows(self) -> int:
@@ -86,21 +88,25 @@ class Runner:
         if isinstance(step, Prefill):
             self.feed([step.request], [step.slot], [step.end - 1])
             self.device.replay(("head", 1), partial(self.head, 1))
-            self.device.replay(("sample", 1), partial(self.sample, 1))
+            self._pick((step.request,), (step.slot,), events[-1])
         elif speculator and step.drafts:
             speculator.queue_round(step, events)
+            self.device.record(events[-1])
         else:
             if not step.continues:
                 self.feed(step.requests, step.slots, [len(request.tokens) - 1 for request in step.requests])
-            rows, _ = batch_bucket(len(step.requests), self.traits.slots)
-            self.decode(rows)
-            self.device.replay(("sample", rows), partial(self.sample, rows))
-        self.device.record(events[-1])
-        if speculator and isinstance(step, Prefill):
-            speculator.drafter.follow_step((step.request,), (step.slot,))
-        elif speculator and isinstance(step, Decode) and not step.drafts:
-            speculator.drafter.follow_step(step.requests, step.slots)
+            self.decode(batch_bucket(len(step.requests), self.traits.slots)[0])
+            if step.unread and any(request.grammar for request in step.requests):
+                self._held = partial(self._pick, step.requests, step.slots, events[-1])
+            else:
+                self._pick(step.requests, step.slots, events[-1])
         return Launched(step, events)
+
+    def resume(self) -> None:
+        """Once a step's tokens are in its requests, queues what the step behind it has held back for them."""
+        held, self._held = self._held, None
+        if held:
+            held()
 
     def collect(self, launched: Launched) -> list[list[Pick]]:
         """Waits for a step, and gives each of its requests' tokens. Those of the steps before must be in them."""
@@ -115,6 +121,7 @@ class Runner:
 
     def reset(self) -> None:
         """Goes with `Scheduler.reset`."""
+        self._held = None
         if self.speculator:
             self.speculator.reset()
 
@@ -125,8 +132,8 @@ class Runner:
 
     def start(self, step: Admit) -> None:
         """Follows the state's own admission."""
-        request, first = step.request, len(step.request.prompt)
-        self.sampler.start(step.slot, request.sampling, request.prompt, request.tokens[first:], first)
+        request, first, masked = step.request, len(step.request.prompt), step.request.grammar is not None
+        self.sampler.start(step.slot, request.sampling, request.prompt, request.tokens[first:], first, masked)
 
     def forward(self, rows: int) -> None:
         """From the cursor's tokens to the input "hidden". `rows` is a bucket's size."""
@@ -185,6 +192,17 @@ class Runner:
         for name, array in arrays.items():
             if name in self.inputs:
                 self.device.upload(self.inputs[name], array)
+
+    def _pick(self, requests: tuple[Request, ...], slots: tuple[int, ...], done: Any) -> None:
+        """Queues the rest of a step without drafts, from its logits on."""
+        for row, request in enumerate(requests):
+            if request.grammar:
+                self.sampler.mask(row, request.grammar.masks()[0])
+        rows, _ = batch_bucket(len(requests), self.traits.slots)
+        self.device.replay(("sample", rows), partial(self.sample, rows))
+        self.device.record(done)
+        if self.speculator:
+            self.speculator.drafter.follow_step(requests, slots)
 
     def _prefill(self, step: Prefill) -> None:
         request, event = step.request, next(self._chunk_events)

@@ -78,7 +78,8 @@ class Scheduler:
         if not self.policy:
             return self._decode(rows, most, 0)
         drafts = self._drafts(self.policy, rows, most)
-        if most and (drafts != most - 1 or (drafts and self.policy.drafter.on_host)):
+        on_host = self.policy.drafter.on_host or any(request.grammar for request in rows)
+        if most and (drafts != most - 1 or (drafts and on_host)):
             return None  # the host needs the tokens first
         return self._decode(rows, most, drafts)
 

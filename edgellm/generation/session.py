@@ -18,7 +18,7 @@ from itertools import islice
 import numpy as np
 from numpy.typing import NDArray
 
-from edgellm.errors import EdgeLLMError, NotFiniteError
+from edgellm.errors import EdgeLLMError
 from edgellm.generation.request import Request
 from edgellm.generation.runner import Launched, Runner
 from edgellm.generation.scheduler import Scheduler
@@ -87,8 +87,8 @@ class Session:
         """Runs them to their ends."""
         for _ in self.generate(requests):
             pass
-        if any(request.failed for request in requests):
-            raise NotFiniteError.of()
+        if failed := next((request for request in requests if request.failed), None):
+            raise failed.failure()
 
     def logits(
         self, requests: Sequence[Request], stepwise: int = 0, observe: Observer | None = None
@@ -204,6 +204,7 @@ class Session:
     def _collect(self) -> None:
         launched = self._launched.popleft()
         self.scheduler.complete(launched.step, self.runner.collect(launched))
+        self.runner.resume()
 
 
 def _close(machine: Machine, owner: int) -> None:

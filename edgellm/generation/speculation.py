@@ -64,7 +64,10 @@ class Speculator:
         self.device.record(events[0])
         self.drafter.propose(step, round)
         self.device.record(events[1])
-        self.device.replay(("verify", round), partial(self._verify, round))
+        if any(request.grammar for request in step.requests):
+            self._verify_with_masks(step, round)
+        else:
+            self.device.replay(("verify", round), partial(self._verify, round))
 
     def finish_round(self, step: Decode, tokens: Sequence[int], events: Sequence[Any]) -> None:
         """`tokens` is how many it gave each request."""
@@ -104,8 +107,20 @@ class Speculator:
             for row, (slot, kept) in enumerate(zip(self._slots, self._kept, strict=True)):
                 yield self.state.address(name, slot), history + (row * round.width + kept) * size, size
 
+    def _verify_with_masks(self, step: Decode, round: Round) -> None:
+        """The host waits for the drafts, and computes the mask after each while the target model runs."""
+        proposed = self.device.download(round.proposed, (round.rows, round.width), np.dtype(np.int32)).tolist()
+        self.device.replay(("verify_forward", round), partial(self._forward, round))
+        for row, request in enumerate(step.requests):
+            for n, mask in enumerate(request.grammar.masks(proposed[row][1:]) if request.grammar else ()):
+                self.sampler.mask(row * round.width + n, mask)
+        self.device.replay(("accept", round), partial(self.sampler.verify, self.logits, self.cursor, round))
+
     def _verify(self, round: Round) -> None:
+        self._forward(round)
+        self.sampler.verify(self.logits, self.cursor, round)
+
+    def _forward(self, round: Round) -> None:
         suffix = round_suffix(round.rows, round.width - 1, self.traits.drafts)
         self.machine.run(f"verify{suffix}", {}, self.verified, tokens=round.proposed, count=self.count, kept=round.kept)
         self.machine.run(f"head_verify{suffix}", {}, self.logits, hidden=self.verified)
-        self.sampler.verify(self.logits, self.cursor, round)

@@ -19,7 +19,7 @@ SETTINGS = np.dtype(
         *((f"{name}_penalty", "f4") for name in ("repetition", "presence", "frequency")),
         ("top_k", "i4"),
         ("seed", "u4"),
-        *((name, "i4") for name in ("first_position", "stop_position", "logprobs", "marked")),
+        *((name, "i4") for name in ("first_position", "stop_position", "logprobs", "marked", "masked")),
     ]
 )
 MARK = np.dtype([("bias", "f4"), ("state", "i4")])
@@ -46,6 +46,11 @@ def sampling_kernels(vocabulary: int, drafts: bool = False) -> tuple[Kernel, ...
 def scratch_bytes(vocabulary: int) -> int:
     """The size of `Scores` in sampling.cuh."""
     return ceil_div(vocabulary, GROUP) * (GROUP + 3) * 8
+
+
+def mask_bytes(vocabulary: int) -> int:
+    """Of a row's mask, which has a bit for each token."""
+    return ceil_div(vocabulary, GROUP) * GROUP // 8
 
 
 def random_kernel(dtype: DType) -> Kernel:

@@ -14,7 +14,7 @@ from edgellm.errors import EdgeLLMError
 from edgellm.ir import Graph, Module, Node, Value
 from edgellm.ir.serialize import from_json, to_json
 from edgellm.kernels.launch import Kernel, Launch
-from edgellm.kernels.sampling import MARK, random_kernel, sampling_kernels, scratch_bytes
+from edgellm.kernels.sampling import MARK, mask_bytes, random_kernel, sampling_kernels, scratch_bytes
 from edgellm.passes import Pass, run_passes, target_passes, whole_network_passes
 from edgellm.passes.empty import is_empty
 from edgellm.passes.head import HEADS
@@ -108,7 +108,10 @@ class Plan:
             + max(layout.size for layout in self.layouts.values())
             + max((lay_out(network).size for network in self.networks), default=0)
             + self.largest["batch"]
-            * sum(scratch_bytes(size) + MARK.itemsize * size for size in set(self.vocabularies.values()))
+            * sum(
+                scratch_bytes(size) + mask_bytes(size) + MARK.itemsize * size
+                for size in set(self.vocabularies.values())
+            )
         )
         if self.drafts:
             workspace += drafting_bytes(self.module, self.drafts)

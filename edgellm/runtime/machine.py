@@ -55,8 +55,13 @@ class Round(NamedTuple):
 class Sampler(Protocol):
     """Picks tokens on the device, with each slot's own settings. `logits` is the address of float32 rows."""
 
-    def start(self, slot: int, sampling: Sampling, prompt: Sequence[int], new: Sequence[int], first: int) -> None:
+    def start(
+        self, slot: int, sampling: Sampling, prompt: Sequence[int], new: Sequence[int], first: int, masked: bool = False
+    ) -> None:
         """Gives a slot its settings, and the tokens that its penalties count. `first` is the position of `new[0]`."""
+
+    def mask(self, row: int, allowed: NDArray[np.uint8]) -> None:
+        """Limits a row of the logits to the tokens whose bits are set, if its slot is `masked`. Drafts are free."""
 
     def sample(self, rows: int, logits: int, cursor: Cursor) -> None:
         """Picks a token for each row, and moves the cursor on."""

@@ -78,11 +78,19 @@ def _check_number(name: str, value: object, valid: Callable[[float], bool], want
         raise EdgeLLMError(f"{name} must be a number, {wanted}, not {value!r}.")
 
 
-def pick(logits: NDArray[Any], prompt: Sequence[int], new: Sequence[int], sampling: Sampling, position: int) -> Pick:
+def pick(
+    logits: NDArray[Any],
+    prompt: Sequence[int],
+    new: Sequence[int],
+    sampling: Sampling,
+    position: int,
+    allowed: NDArray[np.bool_] | None = None,
+) -> Pick:
     """The token that follows `prompt` and `new`. The noise depends on its position, not on the draws before it."""
     logits = logits.astype(np.float32)
     with np.errstate(all="ignore"):
         scores = _adjusted(logits.copy(), prompt, new, sampling) if sampling.adjusts_logits else logits
+        scores = scores if allowed is None else np.where(allowed, scores, scores - np.float32(np.inf))
         if not np.isfinite(scores.max()):
             return Pick(NOT_FINITE)
         token = _draw(scores, sampling, position) if sampling.temperature else int(scores.argmax())

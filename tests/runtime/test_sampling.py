@@ -78,15 +78,17 @@ def test_the_penalties_and_the_bias_are_those_of_openais_api():
     assert result.top == [(1, pytest.approx(raw[1])), (2, pytest.approx(raw[2]))]
 
 
-def pick_on(device, logits, texts, samplings):
+def pick_on(device, logits, texts, samplings, masks=None):
     """Each text is a prompt of two tokens, then new ones. Slots run against rows, and a padding row follows."""
     sampler, slots = GpuSampler(device, logits.shape[1], len(texts) + 1), [*range(len(texts), 0, -1), -1]
     for kernel in sampler.kernels:
         device.load_kernel(kernel)
     past = np.array([*(len(text) - 1 for text in texts), 0], np.int32)
     cursor = Cursor(upload(device, np.array(slots, np.int32)), *(upload(device, past) for _ in range(3)))
-    for slot, text, sampling in zip(slots, texts, samplings, strict=False):
-        sampler.start(slot, sampling, text[:2], text[2:], 2)
+    for row, (slot, text, sampling) in enumerate(zip(slots, texts, samplings, strict=False)):
+        sampler.start(slot, sampling, text[:2], text[2:], 2, masked := row in (masks or {}))
+        if masked:
+            sampler.mask(row, np.packbits(masks[row], bitorder="little"))
     sampler.sample(len(slots), upload(device, np.concatenate([logits, logits[:1]])), cursor)
     assert device.download(cursor.past, past.shape, past.dtype).tolist() == [*map(len, texts), 0]
     return [each for slot, text in zip(slots, texts, strict=False) for each in sampler.read(slot, len(text))]
@@ -99,10 +101,11 @@ def test_kernels_pick_the_reference_token(device, settings):
     logits[:, 128:300] = -np.inf
     texts = [np.argsort(-row)[np.arange(n + 2) % 5].tolist() for n, row in enumerate(logits)]
     samplings = [Sampling(**settings if n != 5 else {}, seed=7, index=n) for n in range(12)]
-    for ours, row, text, sampling in zip(
-        pick_on(device, logits, texts, samplings), logits, texts, samplings, strict=True
-    ):
-        expected = pick(row, text[:2], text[2:], sampling, len(text))
+    masks = {1: rng.random(3001) < 0.5, 5: rng.random(3001) < 0.01, 8: np.arange(3001) == 3000}
+    picks = pick_on(device, logits, texts, samplings, masks)
+    assert all(mask[picks[n].token] for n, mask in masks.items())
+    for n, (ours, row, text, sampling) in enumerate(zip(picks, logits, texts, samplings, strict=True)):
+        expected = pick(row, text[:2], text[2:], sampling, len(text), masks.get(n))
         assert (ours.token, list(dict(ours.top))) == (expected.token, list(dict(expected.top)))
         assert ours.logprob == pytest.approx(expected.logprob, abs=1e-5)
         assert dict(ours.top) == pytest.approx(dict(expected.top), abs=1e-5)

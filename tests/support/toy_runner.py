@@ -61,6 +61,9 @@ class ToyRunner:
     def reset(self):
         self.unread = 0
 
+    def resume(self):
+        """It holds no step back."""
+
     def launch(self, step):
         self.steps.append(step)
         if isinstance(step, Admit):

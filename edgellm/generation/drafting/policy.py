@@ -35,9 +35,11 @@ class DraftPolicy:
         if self._idle is None and not on_host:
             return counts[-1]  # nothing is known of the drafter yet, and the longest round tells most
 
+        waits = on_host or any(request.grammar for request in requests)
+
         def speed(count: int) -> float:
             tokens = sum(chance**n for chance in chances for n in range(count + 1))
-            cost = self.costs.round(rows, count) + (self.costs.wait if on_host and count else 0)
+            cost = self.costs.round(rows, count) + (self.costs.wait if waits and count else 0)
             return tokens / cost * (INERTIA if count == current else 1)
 
         best = max([0, *counts], key=speed)

@@ -14,6 +14,7 @@ struct Settings {
   int first_position, stop_position;  // of the first new token, and of the first that may be a stop token
   int logprobs;                       // how many of the likeliest tokens to report; -1 for no log-probabilities at all
   int marked;                         // whether the slot's marks apply
+  int masked;                         // whether a grammar gives each of its rows a mask
 };
 
 // One for each slot and token. `state` holds the flags, plus GENERATED for each time that the token was generated.

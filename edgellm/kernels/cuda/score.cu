@@ -1,10 +1,10 @@
-// Applies the bias, the bans and the penalties to the logits, and sums up each group of tokens for pick.cu.
+// Applies the bias, the bans, the penalties and a grammar's mask to the logits, and sums up each group for pick.cu.
 //
 // A warp takes a group. For log-probabilities it sums up the raw logits too.
 #include "sampling.cuh"
 
-KERNEL(const float* logits, const Settings* all_settings, const Mark* marks, Scores* scratch, const int* slots,
-       const int* tokens, const int* past, int first, int run, int width) {
+KERNEL(const float* logits, const Settings* all_settings, const Mark* marks, Scores* scratch, const unsigned* masks,
+       const int* slots, const int* tokens, const int* past, int first, int run, int width) {
   const int group = blockIdx.x * (THREADS / 32) + threadIdx.x / 32;
   const auto [sequence, ahead] = Place(blockIdx.y, first, run);
   release_successor();
@@ -48,6 +48,8 @@ KERNEL(const float* logits, const Settings* all_settings, const Mark* marks, Sco
     if (mark.state & NOT_FIRST && position == settings.first_position) x -= INF;
     score[j] = x;
   }
+  if (masks && settings.masked) UNROLLED for (int j = 0; j < GROUP / 32; ++j)
+    if (!(masks[((size_t)blockIdx.y * GROUPS + group) * (GROUP / 32) + j] >> threadIdx.x % 32 & 1)) score[j] -= INF;
   UNROLLED for (int j = 0; j < GROUP / 32; ++j) scores.token[token_of(j)] = score[j];
   const float peak = peak_of(), mass = mass_of(peak, settings.temperature);
   if (threadIdx.x % 32 == 0) scores.peak[group] = peak, scores.mass[group] = mass;

@@ -18,6 +18,7 @@ class _Sequence:
     sampling: Sampling
     prompt: Sequence[int]
     new: list[int]
+    masked: bool
     steps: dict[int, list[Pick]] = field(default_factory=dict)  # unread, by their first position
 
 
@@ -26,9 +27,15 @@ class HostSampler:
 
     def __init__(self, device: HostQueue, vocabulary: int) -> None:
         self.device, self.vocabulary, self.slots = device, vocabulary, dict[int, _Sequence]()
+        self.masks: dict[int, NDArray[np.bool_]] = {}
 
-    def start(self, slot: int, sampling: Sampling, prompt: Sequence[int], new: Sequence[int], first: int) -> None:
-        self.slots[slot] = _Sequence(sampling, prompt, list(new))
+    def start(
+        self, slot: int, sampling: Sampling, prompt: Sequence[int], new: Sequence[int], first: int, masked: bool = False
+    ) -> None:
+        self.slots[slot] = _Sequence(sampling, prompt, list(new), masked)
+
+    def mask(self, row: int, allowed: NDArray[np.uint8]) -> None:
+        self.masks[row] = np.unpackbits(allowed, count=self.vocabulary, bitorder="little").astype(bool)
 
     def sample(self, rows: int, logits: int, cursor: Cursor) -> None:
         for row, own in self._rows(rows, cursor):
@@ -37,7 +44,7 @@ class HostSampler:
     def draft(self, n: int, logits: int, cursor: Cursor, round: Round, tokens: int) -> None:
         for row, own in self._rows(round.rows, cursor):
             proposed = self._ints(round.proposed + 4 * row * round.width, round.width)
-            drafted = max(self._pick(logits, row, own, proposed[1 : n + 1].tolist()).token, 0)
+            drafted = max(self._pick(logits, row, own, proposed[1 : n + 1].tolist(), free=True).token, 0)
             self._ints(tokens + 4 * row)[0] = proposed[n + 1] = drafted
             self._ints(round.past + 4 * row)[0] = self._ints(own.past).item() + n + 1
 
@@ -63,10 +70,11 @@ class HostSampler:
         for row in np.flatnonzero(self._ints(cursor.slot, rows) >= 0).tolist():
             yield row, Cursor(*(address + 4 * row for address in cursor))
 
-    def _pick(self, logits: int, row: int, cursor: Cursor, drafts: list[int]) -> Pick:
+    def _pick(self, logits: int, row: int, cursor: Cursor, drafts: list[int], free: bool = False) -> Pick:
         own, position = self.slots[self._ints(cursor.slot).item()], self._ints(cursor.past).item() + len(drafts) + 1
         scores = self.device.view(logits, (row + 1, self.vocabulary), np.dtype(np.float32))[row]
-        return pick(scores, own.prompt, own.new + drafts, own.sampling, position)
+        allowed = self.masks.get(row) if own.masked and not free else None
+        return pick(scores, own.prompt, own.new + drafts, own.sampling, position, allowed)
 
     def _advance(self, cursor: Cursor, picks: list[Pick]) -> None:
         slot, token, past, length = map(self._ints, cursor)

@@ -25,13 +25,17 @@ class GpuSampler:
         self.kernels = layout.sampling_kernels(vocabulary, drafts > 0)
         self.settings = device.allocate(slots * layout.SETTINGS.itemsize)
         self.marks = device.allocate(slots * vocabulary * layout.MARK.itemsize)
-        self.scratch = device.allocate(max(slots, MAX_DRAFTS + 1 if drafts else 0) * layout.scratch_bytes(vocabulary))
+        rows = max(slots, MAX_DRAFTS + 1 if drafts else 0)
+        self.scratch = device.allocate(rows * layout.scratch_bytes(vocabulary))
+        self.masks = device.allocate(rows * layout.mask_bytes(vocabulary))
         words, self.picks_address = device.allocate_shared(slots * layout.RING * layout.PICK.itemsize // 4)
         picks = words.view(layout.PICK).reshape(slots, layout.RING)
         self.picks: dict[str, NDArray[Any]] = {name: picks[name] for name in layout.PICK.names or ()}
         self.logprobs = [-1] * slots
 
-    def start(self, slot: int, sampling: Sampling, prompt: Sequence[int], new: Sequence[int], first: int) -> None:
+    def start(
+        self, slot: int, sampling: Sampling, prompt: Sequence[int], new: Sequence[int], first: int, masked: bool = False
+    ) -> None:
         self.logprobs[slot] = -1 if sampling.logprobs is None else min(sampling.logprobs, self.vocabulary)
         derived = {
             "seed": sampling.key,
@@ -39,6 +43,7 @@ class GpuSampler:
             "stop_position": first + sampling.min_new_tokens,
             "logprobs": self.logprobs[slot],
             "marked": sampling.adjusts_logits,
+            "masked": masked,
         }
         values = tuple(
             derived[name] if name in derived else getattr(sampling, name) for name in layout.SETTINGS.names or ()
@@ -47,6 +52,9 @@ class GpuSampler:
         if sampling.adjusts_logits:
             marks = self._marks(sampling, prompt, new)
             self.device.upload(self.marks + slot * marks.nbytes, marks)
+
+    def mask(self, row: int, allowed: NDArray[np.uint8]) -> None:
+        self.device.upload(self.masks + row * layout.mask_bytes(self.vocabulary), allowed)
 
     def sample(self, rows: int, logits: int, cursor: Cursor) -> None:
         self._pick(rows, logits, cursor, [cursor.tokens, 0, self.picks_address], [-1, 1, 1])
@@ -86,5 +94,6 @@ class GpuSampler:
         """`results` are pick.cu's last three addresses, and `place` its integers."""
         (score, pick, *_), shared = self.kernels, [logits, self.settings, self.marks, self.scratch]
         blocks = ceil_div(self.vocabulary, layout.GROUP * score.threads // 32)
-        self.device.launch(score, (blocks, rows), pack([*shared, cursor.slot, cursor.tokens, cursor.past], place))
+        masks = self.masks if results[-1] else 0  # a draft has no pick, and the host cannot know its mask
+        self.device.launch(score, (blocks, rows), pack([*shared, masks, *cursor[:3]], place))
         self.device.launch(pick, (rows,), pack([*shared, *cursor, *results], place))

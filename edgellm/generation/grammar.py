@@ -1,0 +1,123 @@
+"""Keeps a request's tokens to a grammar. llguidance says which may come next, and the sampler masks the others.
+
+A stop token is allowed exactly where the grammar accepts the text, so a grammar never mentions one. Drafts are
+tried and then rolled back, which llguidance cannot do in a rule with `stop=` or `max_tokens=`.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+from edgellm.errors import EdgeLLMError, first_line
+from edgellm.runtime.sampling import Sampling
+
+END = "<|end of edgellm's grammar|>"  # llguidance needs one EOS token. Ours differ by request, so it gets this one
+DEAD_END = "it allows no token here that the tokenizer has and the settings do not ban"
+
+
+class GrammarCompiler:
+    """It takes about a second to make, for a large vocabulary."""
+
+    def __init__(self, tokenizer: Any, vocabulary: int) -> None:
+        """`tokenizer` is transformers', and `vocabulary` the width of the model's logits."""
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise EdgeLLMError("A schema, a regex or a required tool needs a model with a tokenizer.json.")
+        backend = copy.copy(tokenizer.backend_tokenizer)
+        backend.no_padding()
+        backend.no_truncation()
+        backend.add_special_tokens([END])
+        self.vocabulary, self.end = vocabulary, backend.token_to_id(END)
+        size = max(vocabulary, max(backend.get_vocab().values()) + 1)
+        try:
+            self.tokenizer = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=self.end)
+        except ValueError as error:
+            raise EdgeLLMError(f"llguidance cannot use this model's tokenizer: {first_line(error)}.") from None
+
+    def compile(self, source: str, sampling: Sampling) -> Grammar:
+        """For one request. `source` is Lark, or what `LLMatcher.grammar_from_*` gives."""
+        matcher = LLMatcher(self.tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        grammar = Grammar(matcher, sampling, self.vocabulary, self.end)
+        possible = not matcher.is_error() and grammar.allowed().any()
+        if matcher.is_error():
+            raise EdgeLLMError(f"The grammar cannot be enforced: {matcher.get_error().strip()[:500]}")
+        if not possible:
+            raise EdgeLLMError(f"The grammar cannot start: {DEAD_END}.")
+        return grammar
+
+
+class Grammar:
+    """Follows one request's output. A mask has a bit for each token, from the lowest bit of its first byte on."""
+
+    def __init__(self, matcher: LLMatcher, sampling: Sampling, vocabulary: int, end: int) -> None:
+        self._matcher, self._sampling, self._vocabulary, self._count = matcher, sampling, vocabulary, 0
+        banned = [token for token, bias in sampling.logit_bias.items() if bias == -math.inf]
+        self._all, self._not_first = self._bits((), others=True), self._bits(sampling.begin_suppress_tokens)
+        self._stops = self._bits(sampling.stop_tokens) & ~self._bits(banned)
+        self._text = self._bits([*banned, *sampling.stop_tokens, end], others=True)
+        self._has_stops = bool(self._stops.any())
+
+    @property
+    def error(self) -> str:
+        """Why `advance` failed."""
+        reason = first_line(Exception(self._matcher.get_error())) if self._matcher.is_error() else DEAD_END
+        return f"The answer could not be kept to its grammar: {reason}."
+
+    @property
+    def exhausted(self) -> bool:
+        """The text is whole and cannot go on, but no stop token may say so."""
+        return not self._may_stop(0) and self._matcher.is_accepting() and not self.allowed().any()
+
+    def allowed(self, ahead: int = 0) -> NDArray[np.uint8]:
+        """For the next token, while the matcher is `ahead` drafts past the output."""
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8, len(self._text)) & self._text
+        if self._may_stop(ahead) and self._matcher.is_accepting():
+            mask |= self._stops
+        return mask if self._count + ahead else mask & ~self._not_first
+
+    def masks(self, drafts: Sequence[int] = ()) -> list[NDArray[np.uint8]]:
+        """For the next token, and for the one after each draft, up to a draft that cannot be kept.
+
+        An empty mask would look like logits that are not finite. So all is allowed after the answer's end, and at a
+        dead end, where `advance` then fails.
+        """
+        masks = [self.allowed()]
+        for draft in drafts:
+            if not (masks[-1][draft // 8] & self._text[draft // 8]) >> draft % 8 & 1:
+                break
+            self._matcher.consume_token(draft)
+            masks.append(self.allowed(len(masks)))
+        if len(masks) > 1:
+            self._matcher.rollback(len(masks) - 1)
+        if len(masks) <= len(drafts) and (drafts[len(masks) - 1] in self._sampling.stop_tokens or not masks[-1].any()):
+            masks += [self._all] * (1 + len(drafts) - len(masks))
+        return [mask if mask.any() else self._all for mask in masks]
+
+    def advance(self, token: int) -> bool:
+        """Whether it could take the output's next token."""
+        self._count += 1
+        if self._matcher.is_error():
+            return False
+        if token in self._sampling.stop_tokens:
+            return self._matcher.is_accepting()
+        return self._matcher.try_consume_tokens([token]) == 1
+
+    def rewind(self, output: Sequence[int]) -> None:
+        self._matcher.reset()
+        self._count = 0
+        for token in output:
+            self.advance(token)
+
+    def _may_stop(self, ahead: int) -> bool:
+        return self._has_stops and self._count + ahead >= self._sampling.min_new_tokens
+
+    def _bits(self, tokens: Collection[int], others: bool = False) -> NDArray[np.uint8]:
+        chosen = np.zeros(self._vocabulary, bool)
+        chosen[[token for token in tokens if token < self._vocabulary]] = True
+        return np.packbits(chosen ^ others, bitorder="little")
