@@ -3,11 +3,14 @@
     python benchmarks/conversations.py export DIR [MODEL...]     # bundles with random weights, side by side
     python benchmarks/conversations.py measure DIR [MODEL...]    # prints a JSON line for each, in milliseconds
 
-Each model has a process of its own. Every prompt is new, so a prefix is reused only where a case continues its own.
+With `--llama-cpp FOLDER`, which holds llama-bench and llama-batched-bench, each line also has llama.cpp's times, and
+the cases in which edgellm is behind it. Each model has a process of its own. Every prompt is new, so a prefix is reused
+only where a case continues its own.
 """
 
+import argparse
 import json
-import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -18,28 +21,31 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import llama_peer
 import numpy as np
 
 import edgellm
 from edgellm.driver import require_gpu
 
+SHAPES = Path(__file__).with_name("shapes")
 INT4 = {"quantize": "int4", "quantize_head": True}
 # The shape, `compile`'s options, and the cases beside decode.
 MODELS: dict[str, tuple[str, dict[str, Any], list[str]]] = {
     "qwen3-0.6b": ("qwen3-0.6b", {"max_batch": 32}, ["prefill", "next_turn", "streams", "rows", "settings"]),
-    "qwen3-0.6b-int4": ("qwen3-0.6b", INT4, []),
-    "llama-3.2-1b": ("llama-3.2-1b", {}, []),
-    "qwen3-8b": ("qwen3-8b", {"max_batch": 32}, ["rows"]),
+    "qwen3-0.6b-int4": ("qwen3-0.6b", INT4, ["prefill"]),
+    "llama-3.2-1b": ("llama-3.2-1b", {}, ["prefill"]),
+    "qwen3-8b": ("qwen3-8b", {"max_batch": 32}, ["prefill", "rows"]),
     "qwen3-8b-int4": ("qwen3-8b", INT4 | {"max_batch": 32}, ["prefill", "next_turn", "rows", "gap"]),
     "qwen3-8b-int4-batch8": ("qwen3-8b", INT4 | {"max_batch": 8}, ["rows"]),
     "qwen3-8b-int4-batch2": ("qwen3-8b", INT4 | {"max_batch": 2}, ["streams"]),
-    "qwen3-30b-a3b-int4": ("qwen3-30b-a3b", INT4, []),
+    "qwen3-30b-a3b-int4": ("qwen3-30b-a3b", INT4 | {"max_batch": 8}, ["prefill", "rows"]),
     "qwen3.5-27b-nvfp4": (
         "qwen3.5-27b",
         {"quantize": "nvfp4", "vision": False, "max_batch": 2},
         ["prefill", "next_turn", "streams", "gap"],
     ),
 }
+PROMPTS = [32, 512, 2048]
 GREEDY = {"temperature": 0, "stop_tokens": []}
 random = np.random.default_rng(0)
 
@@ -65,7 +71,17 @@ def first_token(model: Any, tokens: list[int]) -> float:
 
 
 def prefill(model: Any) -> dict[str, float]:
-    return {f"prefill_{n}": milliseconds(lambda n=n: first_token(model, prompt(n))) for n in (32, 512, 2048)}
+    return {f"prefill_{n}": milliseconds(lambda n=n: first_token(model, prompt(n))) for n in PROMPTS}
+
+
+def first_calls(model: Any) -> dict[str, float]:
+    """The worst ratio of a length's first call after `load` to its second."""
+    lengths = (10, 50, 100, 150, 250, 300, 500)
+    return {
+        "first_over_second": round(
+            max(first_token(model, prompt(n)) / first_token(model, prompt(n)) for n in lengths), 2
+        )
+    }
 
 
 def next_turn(model: Any) -> dict[str, float]:
@@ -123,25 +139,52 @@ def gap(model: Any) -> dict[str, float]:
 
 def export(folder: Path, name: str) -> None:
     shape, options, _ = MODELS[name]
-    edgellm.compile(Path(__file__).with_name("shapes") / shape, random_weights=True, **options).save(folder / name)
+    edgellm.compile(SHAPES / shape, random_weights=True, **options).save(folder / name)
 
 
-def measure(folder: Path, name: str) -> None:
+def measure(folder: Path, name: str) -> dict[str, Any]:
     start = time.perf_counter()
     with closing(edgellm.load(folder / name)) as model:
         found = {"model": name, "gpu": require_gpu("").name, "load": round(1e3 * (time.perf_counter() - start))}
-        found["decode"] = milliseconds(lambda: step(model))
+        found |= first_calls(model) | {"decode": milliseconds(lambda: step(model))}
         for case in MODELS[name][2]:
             found |= globals()[case](model)
-    print(json.dumps(found), flush=True)
+    if name == "qwen3-8b-int4":
+        with closing(edgellm.load(folder / name, max_sms=16)) as model:
+            found["prefill_512_on_16_sms"] = milliseconds(lambda: first_token(model, prompt(512)))
+    return found
+
+
+def beside_llama_cpp(programs: Path, folder: Path, ours: dict[str, Any]) -> dict[str, Any]:
+    """Nothing for a shape that the peer is not set up for. Q4_0 stands against INT4."""
+    shape, options, cases = MODELS[ours["model"]]
+    config = json.loads((SHAPES / shape / "config.json").read_text())
+    if config["model_type"] not in llama_peer.ARCHITECTURES or "prefill" not in cases:
+        return {}
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        llama_peer.write_gguf(config, "Q4_0" if "quantize" in options else "BF16", file := Path(scratch) / "model.gguf")
+        theirs = llama_peer.measure(programs, file, PROMPTS, [n for n in (8, 32) if f"rows_{n}" in ours])
+    return {"llama_cpp": theirs, "behind": [case for case in theirs if ours[case] > theirs[case]]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("verb", choices=["export", "measure"])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("models", nargs="*", default=list(MODELS), help=", ".join(MODELS))
+    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER")
+    given = parser.parse_args()
+    if given.verb == "export":
+        with ProcessPoolExecutor(len(given.models)) as pool:
+            list(pool.map(export, [given.folder] * len(given.models), given.models))
+        return
+    for name in given.models:
+        with ProcessPoolExecutor(1) as pool:
+            found = pool.submit(measure, given.folder, name).result()
+        if given.llama_cpp:
+            found |= beside_llama_cpp(given.llama_cpp, given.folder, found)
+        print(json.dumps(found), flush=True)
 
 
 if __name__ == "__main__":
-    verb, folder, names = sys.argv[1], Path(sys.argv[2]), sys.argv[3:] or list(MODELS)
-    if verb == "export":
-        with ProcessPoolExecutor(len(names)) as pool:
-            list(pool.map(export, [folder] * len(names), names))
-    else:
-        for name in names:
-            with ProcessPoolExecutor(1) as pool:
-                pool.submit(measure, folder, name).result()
+    main()
