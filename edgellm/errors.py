@@ -7,6 +7,8 @@ from typing import Any
 class EdgeLLMError(Exception):
     """Base of every refusal."""
 
+    generations: Sequence[Any] = ()  # of a call that failed midway. Those whose stop reason is not "error" are whole
+
 
 class UnsupportedError(EdgeLLMError):
     """The model does something that the compiler does not model."""
@@ -34,8 +36,6 @@ class ContextLengthError(EdgeLLMError):
 
 class NotFiniteError(EdgeLLMError):
     """A model's results hold NaN or infinity."""
-
-    generations: Sequence[Any] = ()  # of the call that failed. Those whose stop reason is not "error" are whole
 
     @classmethod
     def of(cls, what: str = "logits") -> "NotFiniteError":

@@ -41,9 +41,14 @@ class TextToTextModel(EncoderDecoderModel):
     def _prepare(self, prompts: Sequence[Prompt], max_new_tokens: int | None, given: dict[str, Any]) -> list[Answer]:
         opening, group = self._opening(given.pop("opening", None)), object()
         settings, answers = self._settings(max_new_tokens, given), []
+        if asked := settings.structure.settings:
+            raise EdgeLLMError(
+                f"{asked[0]} is for decoder-only models, not {self.manifest.architecture}. Leave it out."
+            )
         limit, reason = settings.limit(self.manifest.context - len(opening))
         for index, prompt in enumerate(prompts):
-            tokens, sampling = self._encode(prompt, settings)[0], settings.sampling_of(index, len(opening))
+            tokens = self._encode(self._chat(prompt, settings), settings)[0]
+            sampling = settings.sampling_of(index, len(opening))
             request = Request(opening, sampling, limit, self._source(tokens), settings.prefix_cache, group=group)
             answers.append(Answer(request, self._text_stream(settings), reason, len(tokens)))
         return answers

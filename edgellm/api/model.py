@@ -8,6 +8,7 @@ import secrets
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgellm.api.responses import Chat, Responses
 from edgellm.api.settings import SETTINGS, Settings
 from edgellm.api.tokenizer import load_tokenizer
 from edgellm.base.driver import require_gpu
@@ -80,6 +82,12 @@ class Model:
             for _ in generate(session, answers):
                 pass
         return [answer.result for answer in answers]
+
+    def prepare(self, prompts: Sequence[Prompt], max_new_tokens: int | None = None, **settings: Any) -> list[Answer]:
+        """Checks and encodes what `generate_batch` takes, and runs nothing. It is for callers that drive the steps."""
+        if isinstance(prompts, str):
+            raise EdgeLLMError("prepare takes a list of prompts. For one, pass [prompt].")
+        return self._prepare(prompts, max_new_tokens, settings)
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """The logits after each token: [len(token_ids), vocabulary]."""
@@ -207,30 +215,46 @@ class Model:
         checked = Settings.of(settings, self.vocabulary, self.manifest.speculate)
         if checked.stop and self.tokenizer is None:
             raise EdgeLLMError("stop takes strings, and so needs a tokenizer. For ids, use stop_tokens.")
+        if checked.structure.settings and self.tokenizer is None:
+            raise EdgeLLMError(f"{checked.structure.settings[0]} needs a tokenizer, and this model came with none.")
         return checked
 
     def _prepare(self, prompts: Sequence[Prompt], max_new_tokens: int | None, given: dict[str, Any]) -> list[Answer]:
-        settings, group = self._settings(max_new_tokens, given), object()
+        settings, group, responses = self._settings(max_new_tokens, given), object(), self._responses
+        if responses and settings.structure.tools:
+            stops = {*settings.sampling.stop_tokens, *responses.format.endings()}
+            settings = replace(settings, sampling=replace(settings.sampling, stop_tokens=stops))
         answers = []
         for index, prompt in enumerate(prompts):
-            tokens, conditioning = self._encode(prompt, settings)
+            chat = self._chat(prompt, settings)
+            tokens, conditioning = self._encode(chat, settings)
             limit, reason = settings.limit(self.manifest.context - len(tokens))
             sampling = settings.sampling_of(index, len(tokens))
             request = Request(tokens, sampling, limit, conditioning, settings.prefix_cache, group=group)
             request.speculate = settings.speculate
             if self.manifest.prefix_cache and settings.prefix_cache:
-                request.stable = stable_length(
-                    prompt, tokens, self.tokenizer, settings.raw, settings.chat_template_kwargs
-                )
-            answers.append(Answer(request, self._text_stream(settings), reason))
+                request.stable = stable_length(chat.prompt, tokens, chat.tokenizer, settings.raw, chat.variables)
+            if responses:
+                answers.append(responses.answer(request, settings, reason))
+            else:
+                answers.append(Answer(request, self._text_stream(settings), reason))
         return answers
 
-    def _encode(self, prompt: Prompt, settings: Settings) -> tuple[list[int], Conditioning]:
-        context, extra = self.manifest.context, settings.chat_template_kwargs
-        if has_media(prompt):
-            images = encode_images(prompt, self.tokenizer, self.manifest.task, context, extra)
+    @cached_property
+    def _responses(self) -> Responses | None:
+        return None if self.tokenizer is None else Responses(self.tokenizer, self.vocabulary)
+
+    def _chat(self, prompt: Prompt, settings: Settings) -> Chat:
+        if self._responses is None:
+            return Chat(prompt, None, settings.chat_template_kwargs)
+        return self._responses.chat(prompt, settings)
+
+    def _encode(self, chat: Chat, settings: Settings) -> tuple[list[int], Conditioning]:
+        context = self.manifest.context
+        if has_media(chat.prompt):
+            images = encode_images(chat.prompt, chat.tokenizer, self.manifest.task, context, chat.variables)
             return check_tokens(images.tokens, self.vocabulary, context), ImageConditioning(images)
-        tokens = encode(prompt, self.tokenizer, settings.raw, context, extra)
+        tokens = encode(chat.prompt, chat.tokenizer, settings.raw, context, chat.variables)
         return check_tokens(tokens, self.vocabulary, context), Conditioning()
 
     def _text_stream(self, settings: Settings) -> TextStream:

@@ -10,6 +10,7 @@ from typing import Any, SupportsIndex
 
 from edgellm.base.options import check_flag, check_integer
 from edgellm.errors import EdgeLLMError
+from edgellm.generation.responses.structure import STRUCTURE, Structure
 from edgellm.runtime.sampling import Sampling
 
 _SAMPLING = (
@@ -19,7 +20,8 @@ _SAMPLING = (
 SETTINGS = (
     *_SAMPLING,
     *("max_new_tokens", "min_length", "logit_bias", "suppress_tokens", "begin_suppress_tokens", "stop", "stop_tokens"),
-    *("raw", "chat_template_kwargs", "skip_special_tokens", "prefix_cache", "speculate"),
+    *("raw", "chat_template_kwargs", "skip_special_tokens", "prefix_cache", "speculate", "split_special_tokens"),
+    *STRUCTURE,
 )
 
 
@@ -34,6 +36,8 @@ class Settings:
     skip_special_tokens: bool
     prefix_cache: bool
     speculate: int | None
+    split_special_tokens: bool
+    structure: Structure
 
     @classmethod
     def of(cls, given: Mapping[str, Any], vocabulary: int, drafts: int = 0) -> Settings:
@@ -41,7 +45,7 @@ class Settings:
         given = {name: value for name, value in given.items() if value is not None}
         for name in given.keys() & {"max_new_tokens", "min_length"}:
             check_integer(name, given[name], 0, 2**63)
-        for name in given.keys() & {"skip_special_tokens", "prefix_cache"}:
+        for name in given.keys() & {"skip_special_tokens", "prefix_cache", "split_special_tokens"}:
             check_flag(name, given[name])
         if given.get("speculate") and not drafts:
             raise EdgeLLMError("The model has no drafter. Compile it with draft or speculate, or leave speculate out.")
@@ -78,6 +82,8 @@ class Settings:
             given.get("skip_special_tokens", True),
             given.get("prefix_cache", True),
             given.get("speculate"),
+            given.get("split_special_tokens", False),
+            Structure.of(given),
         )
 
     def sampling_of(self, index: int, prompt_length: int) -> Sampling:

@@ -21,7 +21,7 @@ NEXT_TURN = ({"role": "assistant", "content": PROBE}, {"role": "user", "content"
 
 def chat_text(messages: Sequence[Any], tokenizer: Any, chat_template_kwargs: TemplateKwargs = None) -> str:
     """The messages in the model's chat template, up to where its answer starts."""
-    _check_messages(messages)
+    check_messages(messages)
     variables = check_template_kwargs(chat_template_kwargs)
     try:
         return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables))
@@ -49,7 +49,7 @@ def text_messages(messages: Sequence[Any], tokenizer: Any, chat_template_kwargs:
 
     Most templates read only a string, and a few only a list of parts. Given the other, they may drop it in silence.
     """
-    _check_messages(messages)
+    check_messages(messages)
     for message in messages:
         if message["role"] in ("system", "user") and _has_other_parts(message):
             raise EdgeLLMError('A message\'s content must be a string, or a list of {"type": "text", "text": ...}.')
@@ -59,7 +59,7 @@ def text_messages(messages: Sequence[Any], tokenizer: Any, chat_template_kwargs:
 def next_turn(messages: Sequence[Any], tokenizer: Any, chat_template_kwargs: TemplateKwargs) -> tuple[str, str] | None:
     """The chat's text now, and after one more answer and question. None if the template refuses that."""
     longer = _as_read([*map(_with_bare_images, messages), *NEXT_TURN], tokenizer, chat_template_kwargs)
-    now, later = (_rendered(chat, tokenizer, chat_template_kwargs) for chat in (longer[: len(messages)], longer))
+    now, later = (rendered(chat, tokenizer, chat_template_kwargs) for chat in (longer[: len(messages)], longer))
     return (now, later) if now and later else None
 
 
@@ -67,13 +67,13 @@ def _as_read(messages: Sequence[Any], tokenizer: Any, chat_template_kwargs: Temp
     question = next((n for n, message in enumerate(messages) if message["role"] == "user"), 0)
     for form in (str, _as_parts):
         probe = [{**message, "content": form(PROBE)} for message in messages[: question + 1]]
-        text = _rendered(probe, tokenizer, chat_template_kwargs)
+        text = rendered(probe, tokenizer, chat_template_kwargs)
         if PROBE in text:
             return [m if (own := _text(m)) is None else {**m, "content": form(own)} for m in messages]
     return list(messages)
 
 
-def _rendered(messages: Sequence[Any], tokenizer: Any, chat_template_kwargs: TemplateKwargs) -> str:
+def rendered(messages: Sequence[Any], tokenizer: Any, chat_template_kwargs: TemplateKwargs) -> str:
     """Empty if the template refuses the messages."""
     try:
         return chat_text(messages, tokenizer, chat_template_kwargs)
@@ -81,7 +81,7 @@ def _rendered(messages: Sequence[Any], tokenizer: Any, chat_template_kwargs: Tem
         return ""
 
 
-def _check_messages(messages: Sequence[Any]) -> None:
+def check_messages(messages: Sequence[Any]) -> None:
     if not all(isinstance(message, Mapping) and "role" in message for message in messages):
         raise EdgeLLMError('Each chat message must be a dict with a "role" and a "content".')
     if any(isinstance(message.get("content"), bytes | bytearray) for message in messages):

@@ -10,10 +10,11 @@ import codecs
 import re
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"
+MARK = "\ud800"  # half of a character, which no decoded text holds
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -22,11 +23,18 @@ class TextStream:
 
     The pieces join to the tokenizer's decoding of all the tokens. A stop string is looked for in that text, and also
     in the text with its skipped special tokens spelled out, where it counts only if it takes them in whole.
+
+    `marked` is the last piece again, for a parser: each of the tokens in `markers` is spelled out in it, after MARK.
     """
 
-    def __init__(self, tokenizer: Any, stops: Sequence[str], skip_special_tokens: bool = True) -> None:
+    def __init__(
+        self, tokenizer: Any, stops: Sequence[str], skip_special_tokens: bool = True, markers: Collection[int] = ()
+    ) -> None:
         self.tokenizer, self.stops, self.skip_special_tokens = tokenizer, stops, skip_special_tokens
-        self.stopped = False
+        self.stopped, self.marked = False, ""
+        self.stop_string: str | None = None
+        self._markers = frozenset(markers)
+        self._marks: deque[tuple[int, str]] = deque()  # what `marked` has before the character at a place
         self._decoder = Detokenizer(tokenizer)
         self._shown, self._spelled = StopFinder(stops), StopFinder(stops)
         self._sent = 0
@@ -41,6 +49,10 @@ class TextStream:
                 self._spelled.add_skipped(spelling)
             else:
                 self._follow(decoder.push(token))
+            if token in self._markers:
+                name = self.tokenizer.convert_ids_to_tokens(token)
+                place = len(decoder.text) - (0 if spelling else len(name))
+                self._marks.append((place, MARK + name if spelling else MARK))
             if (end := self._find_stop()) is not None:
                 return self._send(end)
         if not last:
@@ -61,12 +73,21 @@ class TextStream:
 
     def _find_stop(self) -> int | None:
         found = [*self._shown.find(), *self._spelled.find()]
-        self.stopped = bool(found)
-        return min(found, default=None)
+        if not found:
+            return None
+        self.stopped, (place, self.stop_string) = True, min(found)
+        return place
 
     def _send(self, end: int) -> str:
         start, self._sent = self._sent, max(end, self._sent)
-        return "".join(self._decoder.text[start:end])
+        text = "".join(self._decoder.text[start:end])
+        parts, at = [], 0
+        while self._marks and self._marks[0][0] + self.stopped <= self._sent:
+            place, mark = self._marks.popleft()
+            parts += [text[at : max(place - start, at)], mark]
+            at = max(place - start, at)
+        self.marked = "".join([*parts, text[at:]])
+        return text
 
 
 class StopFinder:
@@ -96,12 +117,12 @@ class StopFinder:
         self._inside[end:] = [False] * len(characters)
         self._searched = min(self._searched, end)
 
-    def find(self) -> list[int]:
-        """The places of the stop strings that end in what has been added since the last call."""
+    def find(self) -> list[tuple[int, str]]:
+        """The stop strings that end in what has been added since the last call, each after its place."""
         start, self._searched = max(self._searched - self.longest, 0), len(self._characters)
         text, inside = "".join(self._characters[start:]), [*self._inside[start:], False]
         return [
-            self._places[start + at]
+            (self._places[start + at], stop)
             for stop in self.stops
             if stop in text
             for at in range(len(text))

@@ -26,7 +26,7 @@ def encode(
     """The tokens of a string or of chat messages. Token ids pass through, and need no tokenizer."""
     if needs_tokenizer(prompt) and tokenizer is None:
         raise EdgeLLMError("This model came with no tokenizer, so a prompt must be a list of token ids.")
-    if (messages := _messages(prompt, tokenizer, raw)) is not None:
+    if (messages := chat_messages(prompt, tokenizer, raw)) is not None:
         text = chat_text(text_messages(messages, tokenizer, chat_template_kwargs), tokenizer, chat_template_kwargs)
         tokens = _tokens(check_text(text, tokenizer, context), tokenizer)
     elif check_template_kwargs(chat_template_kwargs):
@@ -65,7 +65,7 @@ def stable_length(
 
     Some templates end a prompt with text, such as `<think>`, that they leave out once the turn has been answered.
     """
-    messages = _messages(prompt, tokenizer, raw)
+    messages = chat_messages(prompt, tokenizer, raw)
     if messages is None or (texts := next_turn(messages, tokenizer, chat_template_kwargs)) is None:
         return len(tokens)
     now, later = texts
@@ -106,7 +106,7 @@ def check_tokens(tokens: Any, vocabulary: int, context: int) -> list[int]:
     return ids
 
 
-def _messages(prompt: Any, tokenizer: Any, raw: bool) -> list[Any] | None:
+def chat_messages(prompt: Any, tokenizer: Any, raw: bool) -> list[Any] | None:
     """None for a prompt that does not go through the chat template."""
     if isinstance(prompt, str):
         return None if raw or not tokenizer.chat_template else [{"role": "user", "content": prompt}]

@@ -8,9 +8,10 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from edgellm.errors import NotFiniteError
 from edgellm.generation.detokenizer import TextStream
 from edgellm.generation.request import Request
+from edgellm.generation.responses.parser import Parser
+from edgellm.generation.responses.structure import ToolCall
 from edgellm.generation.session import Session
 
 
@@ -53,6 +54,10 @@ class Generation:
     text: str = ""
     tokens: list[int] = field(default_factory=list)  # the new ones, a closing stop token included
     logprobs: list[Logprob] | None = None  # one for each of them, if they were asked for
+    content: str = ""  # the answer without its reasoning and its calls
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_string: str | None = None  # the one that ended it
 
     @property
     def stop_reason(self) -> str:
@@ -64,13 +69,27 @@ class Piece(str):
 
     token: int
     generation: Generation
+    content: str  # what it adds to the generation's
+    reasoning: str
 
 
 class Answer:
     """A request, and the `Generation` that its caller sees."""
 
-    def __init__(self, request: Request, text: TextStream, limit_reason: str, source_tokens: int = 0) -> None:
-        """`limit_reason` names the request's limit. An encoder-decoder model's prompt is its `source_tokens`."""
+    def __init__(
+        self,
+        request: Request,
+        text: TextStream,
+        limit_reason: str,
+        source_tokens: int = 0,
+        parser: Parser | None = None,
+        content_only: bool = False,
+    ) -> None:
+        """`limit_reason` names the request's limit. An encoder-decoder model's prompt is its `source_tokens`.
+
+        With no `parser`, all of the text is content. With `content_only`, the text is only the content.
+        """
+        self.parser, self.content_only = parser, content_only
         self.request, self.text, self.limit_reason, self.source_tokens = request, text, limit_reason, source_tokens
         stats = Stats(source_tokens or len(request.prompt), stop_reason=limit_reason if request.finished else "")
         self.result = Generation(stats, logprobs=None if request.sampling.logprobs is None else [])
@@ -90,13 +109,27 @@ class Answer:
         cached_source = self.source_tokens * request.cached_source
         stats.cached_tokens = cached_source if self.source_tokens else request.cached_tokens or 0
         ends = pick.token in request.sampling.stop_tokens
-        reason = "stop_token" if ends else self.limit_reason if request.read == request.limit else ""
-        piece = Piece(self.text.push([] if ends else [pick.token], last=bool(reason)))
+        at_limit = "stop_token" if request.exhausted else self.limit_reason  # a grammar's end is as good as one
+        reason = "stop_token" if ends else at_limit if request.read == request.limit else ""
+        text = self.text.push([] if ends else [pick.token], last=bool(reason))
         stats.stop_reason = "stop_string" if self.text.stopped else reason
         request.cancelled |= self.text.stopped
+        result.stop_string = self.text.stop_string
+        content, reasoning = self._parse(self.parser, pick.token if ends else None) if self.parser else (text, "")
+        piece = Piece(content if self.content_only else text)
+        piece.token, piece.generation, piece.content, piece.reasoning = pick.token, result, content, reasoning
         result.text += piece
-        piece.token, piece.generation = pick.token, result
+        result.content = result.content + content if self.parser and not self.content_only else result.text
+        if reasoning:
+            result.reasoning = (result.reasoning or "") + reasoning
         return piece
+
+    def _parse(self, parser: Parser, stop_token: int | None) -> tuple[str, str]:
+        if stop_token is not None:
+            parser.stop = self.text.tokenizer.convert_ids_to_tokens(stop_token) or ""
+        deltas = parser.push(self.text.marked, last=bool(self.result.stop_reason))
+        self.result.tool_calls += parser.calls.found[len(self.result.tool_calls) :]
+        return deltas
 
 
 def generate(session: Session, answers: Sequence[Answer]) -> Iterator[Piece]:
@@ -113,7 +146,7 @@ def generate(session: Session, answers: Sequence[Answer]) -> Iterator[Piece]:
     finally:
         for answer in answers:
             answer.result.stats.stop_reason = answer.result.stop_reason or "cancelled"
-    if any(answer.result.stop_reason == "error" for answer in answers):
-        error = NotFiniteError.of()
+    if failed := [answer.request for answer in answers if answer.result.stop_reason == "error"]:
+        error = failed[0].failure()
         error.generations = [answer.result for answer in answers]
         raise error

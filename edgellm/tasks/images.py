@@ -49,6 +49,10 @@ def has_media(prompt: Any) -> bool:
     return any(_is_image(part) or _other_medium(part) for message in messages for part in _parts(message))
 
 
+def image_parts(messages: Sequence[Any]) -> list[Any]:
+    return [part for message in messages for part in _parts(message) if _is_image(part)]
+
+
 def encode_images(
     messages: Any, tokenizer: Any, settings: Settings, context: int, chat_template_kwargs: TemplateKwargs = None
 ) -> ImagePrompt:
@@ -61,7 +65,7 @@ def encode_images(
         )
     if tokenizer is None or not tokenizer.chat_template:
         raise EdgeLLMError("This model came with no tokenizer or no chat template, so it cannot take messages.")
-    sources = [_source(part) for message in messages for part in _parts(message) if _is_image(part)]
+    sources = [_source(part) for part in image_parts(messages)]
     tokens = _render(bare, tokenizer, settings["image_token"], context, chat_template_kwargs)
     if (count := tokens.count(settings["image_token"])) != len(sources):
         raise EdgeLLMError(

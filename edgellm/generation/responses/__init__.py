@@ -1,0 +1,1 @@
+"""Tool calls, reasoning and structured output: how they are asked for, enforced and parsed."""
