@@ -110,7 +110,12 @@ class Model:
         raise EdgeLLMError(f"{self.manifest.architecture} does not speak. Compile a Qwen3-TTS checkpoint.")
 
     def embed(
-        self, texts: Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None
+        self,
+        texts: Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        split_special_tokens: bool = False,
     ) -> NDArray[np.float32]:
         raise EdgeLLMError(
             f"{self.manifest.architecture} gives no embeddings. Compile a bidirectional encoder, such as "
@@ -118,7 +123,13 @@ class Model:
         )
 
     def rerank(
-        self, query: str, documents: Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        split_special_tokens: bool = False,
     ) -> NDArray[np.float32]:
         raise EdgeLLMError(
             f"{self.manifest.architecture} does not rerank. Compile a cross-encoder, such as "
@@ -215,12 +226,12 @@ class Model:
         checked = Settings.of(settings, self.vocabulary, self.manifest.speculate)
         if checked.stop and self.tokenizer is None:
             raise EdgeLLMError("stop takes strings, and so needs a tokenizer. For ids, use stop_tokens.")
-        if checked.structure.settings and self.tokenizer is None:
-            raise EdgeLLMError(f"{checked.structure.settings[0]} needs a tokenizer, and this model came with none.")
         return checked
 
     def _prepare(self, prompts: Sequence[Prompt], max_new_tokens: int | None, given: dict[str, Any]) -> list[Answer]:
         settings, group, responses = self._settings(max_new_tokens, given), object(), self._responses
+        if responses is None and settings.structure.settings:
+            raise EdgeLLMError(f"{settings.structure.settings[0]} needs a tokenizer, and this model came with none.")
         if responses and settings.structure.tools:
             stops = {*settings.sampling.stop_tokens, *responses.format.endings()}
             settings = replace(settings, sampling=replace(settings.sampling, stop_tokens=stops))

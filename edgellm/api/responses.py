@@ -41,32 +41,35 @@ class Responses:
         self._making = threading.Lock()
 
     def chat(self, prompt: Any, settings: Settings) -> Chat:
-        tokenizer, structure = self.tokenizer, settings.structure
-        variables, tools = check_template_kwargs(settings.chat_template_kwargs), structure.tools
-        messages = chat_messages(prompt, tokenizer, settings.raw)
-        if messages is None and tools:
-            raise EdgeLLMError(
-                "tools are shown to the model by its chat template, so they do not go with token ids, with raw text, "
-                "or with a model that has none."
-            )
-        if "tools" in variables and "tools" in structure.settings:
+        structure, variables = settings.structure, check_template_kwargs(settings.chat_template_kwargs)
+        messages, tools = chat_messages(prompt, self.tokenizer, settings.raw), list(structure.tools)
+        escapes = settings.split_special_tokens and needs_tokenizer(prompt)
+        tokenizer = self._escaping if escapes else self.tokenizer
+        if messages is None:
+            if tools:
+                raise EdgeLLMError(
+                    "tools are shown to the model by its chat template, so they do not go with token ids, with raw "
+                    "text, or with a model that has none."
+                )
+            return Chat(tokenizer.escape(prompt) if escapes else prompt, tokenizer, variables)
+        check_messages(messages)
+        if (by_hand := "tools" in variables) and "tools" in structure.settings:
             raise EdgeLLMError("Give tools as a setting or in chat_template_kwargs, not both.")
-        if messages is not None:
-            check_messages(messages)
-            prompt = messages if "tools" in variables else history.normalized(messages)
-        if settings.split_special_tokens and needs_tokenizer(prompt):
-            tokenizer = self.escaping
-            try:
-                prompt = tokenizer.escape(prompt, keep={id(part) for part in image_parts(messages or ())})
-                tools, variables = tokenizer.escape(tools), tokenizer.escape(variables)
-            except RecursionError:
-                raise EdgeLLMError("The messages or chat_template_kwargs are nested too deeply.") from None
-        if messages is None or "tools" in variables or not (tools or any("tool_calls" in m for m in prompt)):
-            return Chat(prompt, tokenizer, variables)
-        if self._describes(structure) if tools else not self.format.shows_calls:
-            return Chat(history.described(prompt, tools, self.format.shows_system), tokenizer, variables)
-        prompt = history.for_template(prompt, self.format.native)
-        return Chat(prompt, tokenizer, variables | {"tools": list(tools)} if tools else variables)
+        messages = messages if by_hand else history.normalized(messages)
+        try:
+            if escapes:  # before any markup of ours is added
+                messages, tools, variables = tokenizer.escape((messages, tools, variables))
+        except RecursionError:
+            raise EdgeLLMError("The messages or chat_template_kwargs are nested too deeply.") from None
+        if tools or (not by_hand and any("tool_calls" in message for message in messages)):
+            if self._describes(structure) if tools else not self.format.shows_calls:
+                messages = history.described(messages, tools, self.format.shows_system)
+            else:
+                messages = history.for_template(messages, self.format.native)
+                variables |= {"tools": tools} if tools else {}
+        for part in image_parts(messages) if escapes else ():  # its path is opened, and never tokenized
+            part.update(tokenizer.unescape(part))
+        return Chat(messages, tokenizer, variables)
 
     def answer(self, request: Request, settings: Settings, limit_reason: str) -> Answer:
         structure = settings.structure
@@ -79,7 +82,7 @@ class Responses:
         return Answer(request, text, limit_reason, parser=parser, content_only=bool(structure.settings))
 
     @cached_property
-    def escaping(self) -> EscapingTokenizer:
+    def _escaping(self) -> EscapingTokenizer:
         return EscapingTokenizer(self.tokenizer)
 
     def _describes(self, structure: Structure) -> bool:
@@ -110,7 +113,7 @@ class Responses:
                 self._compiler = self._compiler or GrammarCompiler(self.tokenizer, self.vocabulary)
             request.grammar = self._compiler.compile(source, request.sampling)
         except EdgeLLMError as error:
-            raise EdgeLLMError(f"{names} cannot be enforced. {error}") from error
+            raise EdgeLLMError(f"{names}: {error}") from error
 
     @cached_property
     def _template(self) -> ResponseTemplate | None:

@@ -11,7 +11,9 @@ from numpy.typing import NDArray
 
 from edgellm.api.model import Model
 from edgellm.api.tokenizer import load_tokenizer
+from edgellm.base.options import check_flag
 from edgellm.errors import EdgeLLMError, NotFiniteError
+from edgellm.generation.control_tokens import keep_as_text
 from edgellm.runtime.machine import Machine
 from edgellm.tasks.embed import EncoderSession
 from edgellm.tasks.encoder_texts import TextTokenizer, Tokens, check_string, check_texts
@@ -44,9 +46,20 @@ class TextEncoderModel(Model):
 
     @cached_property
     def _texts(self) -> TextTokenizer:
+        return TextTokenizer(self._new_tokenizer(), self.manifest.task, self.manifest.context)
+
+    @cached_property
+    def _plain_texts(self) -> TextTokenizer:
+        return TextTokenizer(keep_as_text(self._new_tokenizer()), self.manifest.task, self.manifest.context)
+
+    def _texts_for(self, split_special_tokens: bool) -> TextTokenizer:
+        check_flag("split_special_tokens", split_special_tokens)
+        return self._plain_texts if split_special_tokens else self._texts
+
+    def _new_tokenizer(self) -> Any:
         if (tokenizer := load_tokenizer(self.bundle)) is None:
             raise EdgeLLMError("This model came with no tokenizer. Compile it from a folder that holds one.")
-        return TextTokenizer(tokenizer, self.manifest.task, self.manifest.context)
+        return tokenizer
 
     def _prompt(self, name: str | None, prompt: str | None) -> str:
         if prompt is not None:
@@ -71,21 +84,33 @@ class TextEncoderModel(Model):
 
 class EmbeddingModel(TextEncoderModel):
     def embed(
-        self, texts: Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None
+        self,
+        texts: Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        split_special_tokens: bool = False,
     ) -> NDArray[np.float32]:
         """[len(texts), width], pooled and normalised as the checkpoint says. docs/embeddings.md explains prompts."""
-        prompt = self._prompt(prompt_name, prompt)
-        tokens = self._texts.texts([prompt + text for text in check_texts("texts", texts)])
-        return self._run(tokens, "embeddings", self._texts.prompt_length(prompt))
+        prompt, tokenizer = self._prompt(prompt_name, prompt), self._texts_for(split_special_tokens)
+        tokens = tokenizer.texts([prompt + text for text in check_texts("texts", texts)])
+        return self._run(tokens, "embeddings", tokenizer.prompt_length(prompt))
 
 
 class RerankingModel(TextEncoderModel):
     def rerank(
-        self, query: str, documents: Iterable[str], *, prompt_name: str | None = None, prompt: str | None = None
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        split_special_tokens: bool = False,
     ) -> NDArray[np.float32]:
         """[len(documents)]: the model's logit for each, in the order given. A higher one is a better match."""
         query = self._prompt(prompt_name, prompt) + check_string("query", query)
-        return self._run(self._texts.pairs(query, check_texts("documents", documents)), "scores")[:, 0]
+        pairs = self._texts_for(split_special_tokens).pairs(query, check_texts("documents", documents))
+        return self._run(pairs, "scores")[:, 0]
 
 
 ENCODERS: dict[str, type[Model]] = {"embed": EmbeddingModel, "rerank": RerankingModel}

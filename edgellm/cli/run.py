@@ -53,6 +53,8 @@ def run(
     chat_template_kwargs: Annotated[str | None, Option(metavar="JSON", help="Variables for the chat template.")] = None,
     no_prefix_cache: Annotated[bool, Option("--no-prefix-cache", help="Compute each prompt from its start.")] = False,
     draft: flags.Draft = None,
+    json_schema: Annotated[Path | None, Option(metavar="FILE", help="Answer in JSON that fits this schema.")] = None,
+    regex: Annotated[str | None, Option(help="Answer with text that matches this.")] = None,
 ) -> None:
     """Answer a prompt, or hold a chat."""
     options = Options(
@@ -71,6 +73,7 @@ def run(
     prompt = given_text(prompt, prompt_file)
     shown = _image_parts(image, raw) if image else []
     variables = None if chat_template_kwargs is None else _template_kwargs(chat_template_kwargs, raw)
+    structure = _structure(json_schema, regex)
     loaded = open_model(model, target, options, device, vision=bool(shown))
     settings: dict[str, Any] = {
         **{"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p},
@@ -81,7 +84,7 @@ def run(
         **{"min_new_tokens": min_new_tokens, "chat_template_kwargs": variables},
         "prefix_cache": False if no_prefix_cache else None,
     }
-    settings |= {name: value for name, value in more.items() if value is not None}
+    settings |= {name: value for name, value in more.items() if value is not None} | structure
     if prompt is None:
         from edgellm.api.text_encoder import TextEncoderModel
         from edgellm.cli.chat import hold_chat
@@ -100,6 +103,16 @@ def _image_parts(paths: list[str], raw: bool) -> list[Any]:
     if raw:
         raise EdgeLLMError("The chat template is what places an image in the prompt. Leave out --raw.")
     return [{"type": "image", "image": read_image(path, path)} for path in paths]
+
+
+def _structure(schema_file: Path | None, regex: str | None) -> dict[str, Any]:
+    """Checked now, so that a bad one is refused before a long compile."""
+    given = {"json_schema": schema_file and given_text(None, schema_file), "regex": regex}
+    if given := {name: value for name, value in given.items() if value is not None}:
+        from edgellm.generation.responses.structure import Structure
+
+        Structure.of(given)
+    return given
 
 
 def _template_kwargs(text: str, raw: bool) -> dict[str, Any]:

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 from edgellm.errors import EdgeLLMError
@@ -38,20 +38,18 @@ class EscapingTokenizer:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tokenizer, name)
 
-    def escape(self, value: Any, keep: Collection[int] = ()) -> Any:
-        """A copy of a string, or of dicts and lists of them. Those whose `id` is in `keep` are left as they are."""
-        if id(value) in keep:
-            return value
-        if isinstance(value, str):
-            return self._unsafe.sub(lambda found: f"{self._escape}{ord(found[0]):07}", value)
-        if isinstance(value, Mapping):
-            return {self.escape(key): self.escape(item, keep) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.escape(item, keep) for item in value]
-        return value
+    def escape(self, value: Any) -> Any:
+        """A copy of a string, or of dicts and lists of them."""
+        return _map_text(value, partial(self._unsafe.sub, lambda found: f"{self._escape}{ord(found[0]):07}"))
 
-    def unescape(self, text: str) -> str:
-        return self._escaped.sub(lambda found: chr(int(found[1])), text)
+    def unescape(self, value: Any) -> Any:
+        return _map_text(value, partial(self._escaped.sub, lambda found: chr(int(found[1]))))
+
+    def apply_chat_template(self, *arguments: Any, **variables: Any) -> Any:
+        try:
+            return self._tokenizer.apply_chat_template(*arguments, **variables)
+        except Exception as error:  # a template may raise anything, and may quote a message
+            raise EdgeLLMError(self.unescape(str(error))) from None
 
     def encode(self, text: str, add_special_tokens: bool = True, verbose: bool = False) -> list[int]:
         ids = list(self._tokenizer.encode(self.unescape(text), add_special_tokens=add_special_tokens, verbose=verbose))
@@ -98,6 +96,28 @@ class EscapingTokenizer:
         renamed.add_tokens([AddedToken(names[n], **{f: getattr(t, f) for f in flags}) for n, t in self._added.items()])
         ids = renamed.get_vocab()
         return renamed, {ids[name]: n for n, name in names.items()}
+
+
+def keep_as_text(tokenizer: Any) -> Any:
+    """Changes a tokenizer so that no text gives a special token. It is for one that has no template's text to read."""
+    from tokenizers import Regex, pre_tokenizers
+
+    tokenizer.split_special_tokens = True
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is not None:
+        # A Unigram model has them among its pieces, so a word is also cut after the first character of each.
+        names = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        cut = pre_tokenizers.Split(Regex(f"(?={_any_of(names)})."), "merged_with_previous")
+        backend.pre_tokenizer = pre_tokenizers.Sequence([s for s in (backend.pre_tokenizer, cut) if s is not None])
+    return tokenizer
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {_map_text(key, change): _map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        items = [_map_text(item, change) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return change(value) if isinstance(value, str) else value
 
 
 def _is_control(token: Any, tokenizer: Any) -> bool:

@@ -17,6 +17,7 @@ from edgellm import errors
 from edgellm.api import backend, encoder_decoder, model, speech, text_encoder
 from edgellm.api.modules.compiled import CompiledModule
 from edgellm.cli import app
+from edgellm.generation.responses.structure import ToolCall
 from edgellm.tasks.generate import Generation, Logprob, Piece, Stats
 from edgellm.tasks.transcribe_options import TranscribeOptions
 from edgellm.tasks.transcript import Segment, Transcript
@@ -24,7 +25,7 @@ from edgellm.tasks.transcript import Segment, Transcript
 PINNED = Path(__file__).with_name("interface.txt")
 MODELS = (model.Model, *encoder_decoder.MODELS.values(), speech.SpeechModel, CompiledModule)
 MODELS += (text_encoder.TextEncoderModel, *text_encoder.ENCODERS.values())
-RESULTS = (Generation, Logprob, Piece, Stats, Transcript, Segment, speech.Speech)
+RESULTS = (Generation, Logprob, Piece, Stats, ToolCall, Transcript, Segment, speech.Speech)
 INTERNAL = ("turn", "loop", "count", "cannot_generate")
 
 

@@ -11,7 +11,9 @@ import edgellm
 from edgellm.api.model import Model
 from edgellm.runtime.sampling import Pick
 
+GROUP = pytest.mark.xdist_group("chats")  # so that the model is compiled once
 VOCABULARY, END = 272, 256
+LAYERS = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 WEATHER = {
     "type": "object",
     "properties": {"city": {"type": "string"}, "days": {"type": "integer"}},
@@ -106,23 +108,25 @@ def tokenizer(form):
 
 
 @functools.cache
-def compiled(name="qwen3", **options):
-    source = tiny.model(name, vocab_size=VOCABULARY, eos_token_id=END, tie_word_embeddings=False)
+def compiled():
+    """One serves every test, so it has recurrent state and a drafter too."""
+    source = tiny.model("qwen3.5", vocab_size=VOCABULARY, eos_token_id=END, max_position_embeddings=1280, **LAYERS)
+    options = {"max_context": 1280, "max_batch": 4, "prefill_chunk": 128, "draft": "ngram", "speculate": 2}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("edgellm.api.pipeline._build", lambda *_: None)
-        return edgellm.compile(source, "sm120", device="cpu", **{"max_context": 1024, "max_batch": 4} | options)
+        return edgellm.compile(source, "sm120", device="cpu", **options)
 
 
-def with_tokenizer(made, **options):
-    model = Model(compiled(**options).bundle, "cpu")
+def with_tokenizer(made):
+    model = Model(compiled().bundle, "cpu")
     model.tokenizer = made
     return model
 
 
 @functools.cache
-def model(form, **options):
+def model(form):
     """A tiny random one, on the reference."""
-    return with_tokenizer(tokenizer(form), **options)
+    return with_tokenizer(tokenizer(form))
 
 
 def play(answer, tokens):
@@ -139,7 +143,7 @@ def play(answer, tokens):
 
 def said(made, text, prompt="Hi", **settings):
     """The generation in which the model wrote `text`, and its pieces. It is cut off unless it has a stop token."""
-    tokens = made.tokenizer.encode(text, add_special_tokens=False)
+    tokens = made.tokenizer.encode(text)
     (answer,) = made.prepare([prompt], len(tokens), **settings)
     return answer.result, play(answer, tokens)
 

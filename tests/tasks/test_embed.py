@@ -337,3 +337,12 @@ def test_the_commands_work_or_refuse_in_a_line(folder_of, tmp_path, cli, cli_jso
         (("export", out, "--standalone", "-o", tmp_path / "engine", "--target", "sm120"), "no standalone engine"),
     ]:
         assert message in cli(*command, status=2).err.splitlines()[-1]
+
+
+def test_text_that_spells_a_special_token_can_stay_text(compiled):
+    model = compiled(FULL)
+    spelled = model.tokenizer.sep_token
+    texts = [f"a {spelled} b", f"a {spelled[0]} {spelled[1:]} b", "a b"]
+    split, usual = model.embed(texts, split_special_tokens=True), model.embed(texts)
+    assert_close(split[[0, 2]], usual[1:])
+    assert not np.allclose(split[0], usual[0], atol=1e-3)

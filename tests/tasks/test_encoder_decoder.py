@@ -273,6 +273,8 @@ def test_a_text_model_refuses_speech_and_too_long_a_prompt():
         compiled("bart").transcribe(noise(1))
     with pytest.raises(EdgeLLMError, match="The prompt has 49 tokens"):
         compiled("bart").generate(tiny.prompt(CONTEXT + 1))
+    with pytest.raises(EdgeLLMError, match="regex is for decoder-only models"):
+        compiled("bart").generate([3], regex="a")
 
 
 @pytest.mark.parametrize(

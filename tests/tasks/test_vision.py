@@ -251,3 +251,19 @@ def test_the_gpu_matches_pytorch_with_two_images_alone_and_in_a_batch(name, kern
 def test_the_gpu_is_as_accurate_as_pytorch_in_16_bits(name, dtype, saved):
     model = edgellm.compile(saved(name), dtype=dtype, **SHAPE | {"max_batch": 1})
     assert_accurate(model, original(name), [TWO], loaded(saved(name), dtype))
+
+
+@SHARED
+def test_tools_a_regex_and_spelled_control_tokens_go_with_an_image(compiled, tmp_path):
+    model, spelled = compiled("qwen2.5-vl"), "<|vision_end|><|image_pad|>"
+    image(24, 16).save(path := tmp_path / "<|video_pad|>.png")
+    chat, settings = messages(path, spelled), {"split_special_tokens": True}
+    chat[0]["content"][0]["image"] = str(path)
+    tokens = model.prepare([chat], **settings)[0].request.prompt
+    assert [token for token in tokens if token >= 256] == [256, *[258] * 6, 257]
+    assert spelled in model.tokenizer.decode(tokens)
+    assert model.generate(chat, 2, regex="[0-9]{2}", **settings).text.isdigit()
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    shown = model._chat(chat, model._settings(None, {"tools": tools, **settings}))
+    prompt = encode_images(shown.prompt, shown.tokenizer, model.manifest.task, 1024)  # past this model's context
+    assert (len(prompt.images), "<tools>" in model.tokenizer.decode(prompt.tokens)) == (1, True)

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple, NoReturn
 
 from edgellm.generation.responses.cursor import Cursor, MalformedError, Reading
 from edgellm.generation.responses.lark import Lark, literal
-from edgellm.generation.responses.schemas import MAX_SIZE, Schema, json_expression, references
+from edgellm.generation.responses.schemas import MAX_SIZE, Schema, json_expression, listed, references, subschemas
 from edgellm.generation.responses.structure import ANNOTATIONS, OBJECT_KEYWORDS
 
 QUOTE = '<|"|>'  # Gemma's, on both sides of a string
+MAX_CHAIN = 100  # of Gemma's keys. Each one's rule names the next, and llguidance recurses through them
 _KEY = re.compile(r"[\w.-]+")
 _DEFINITION = re.compile(r"#/(\$defs|definitions)/([\w.-]+)")
 _PYTHON = {"True": "true", "False": "false", "None": "null"}  # as Jinja prints them, and so as models learn them
@@ -88,7 +89,8 @@ def xml_rule(lark: Lark, schema: Schema) -> str:
 
 
 def gemma_rule(lark: Lark, schema: Schema) -> str:
-    return _gemma_value(lark, schema, schema) if _is_plain(schema) else lark.rule(json_expression(schema))
+    few = sum(len(listed(part, "properties")) for part in subschemas(schema)) <= MAX_CHAIN
+    return _gemma_value(lark, schema, schema) if few and _is_plain(schema) else lark.rule(json_expression(schema))
 
 
 class _Strings(NamedTuple):

@@ -30,18 +30,18 @@ def normalized(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     result: list[Message] = []
     names: dict[str, str] = {}
     for n, given in enumerate(messages):
-        message = {key: value for key, value in given.items() if value is not None}
-        if message.get("role") in ("assistant", "tool"):
-            message.setdefault("content", "")
+        message = {key: value for key, value in given.items() if value is not None or key in ("role", "content")}
+        if message["role"] in ("assistant", "tool") and message.get("content") is None:
+            message["content"] = ""
         calls = message.pop("tool_calls", [])
         if not isinstance(calls, list | tuple):
             raise EdgeLLMError(f"tool_calls in messages[{n}] must be a list, with each call as {_CALL}.")
         if calls:
             message["tool_calls"] = [_call(call, f"messages[{n}].tool_calls[{k}]") for k, call in enumerate(calls)]
             names |= {str(call["id"]): call["function"]["name"] for call in message["tool_calls"] if "id" in call}
-        if message.get("role") == "tool" and (name := names.get(str(message.get("tool_call_id")))):
+        if message["role"] == "tool" and (name := names.get(str(message.get("tool_call_id")))):
             message.setdefault("name", name)
-        result.append({"role": given["role"]} | message)
+        result.append(message)
     return result
 
 
@@ -53,7 +53,7 @@ def for_template(messages: list[Message], form: CallForm | None) -> list[Message
         messages = _one_call_each(messages)
     if form is HARMONY:  # its template refuses a call that has both content and reasoning
         return [
-            {"thinking": m["reasoning_content"], **m} if m.get("reasoning_content") and not m["content"] else m
+            {"thinking": m["reasoning_content"], **m} if m.get("reasoning_content") and not m.get("content") else m
             for m in messages
         ]
     return messages

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -13,9 +13,10 @@ from edgellm.generation.prompts import check_unicode
 
 Schema = dict[str, Any]
 
-MAX_SIZE = 100_000  # characters of one schema as compact JSON, or of a regex
+MAX_SIZE = 100_000  # characters of one schema as compact JSON
 MAX_DEPTH = 64  # of objects and arrays inside each other
-MAX_REFS = 256
+MAX_REF_DEPTH = 500  # a level takes 4 to 8 KiB of a stack of 8 MiB, and an overflow kills the process
+MAX_PROPERTIES, MAX_PATTERN, MAX_PATTERN_PROPERTIES = 1000, 4096, 32
 # Between JSON's tokens: a space, or a new line and its indent. With no bound a small model loops there.
 WHITESPACE = r"\x20|\n[\x20\t]{0,20}"
 
@@ -71,7 +72,8 @@ def regex_expression(pattern: Any) -> str:
 
     if not isinstance(pattern, str) or not pattern:
         raise EdgeLLMError(f"regex must be a string that is not empty, not {pattern!r}.")
-    _check_size("regex", len(pattern))
+    if len(pattern) > MAX_PATTERN:
+        raise EdgeLLMError(f"regex is over the limit of {MAX_PATTERN:,} characters. Shorten it.")
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
         raise EdgeLLMError("regex ends in a backslash that escapes nothing.")
     expression = f"/{regex_to_lark(check_unicode(pattern, 'regex'), 'dws')}/"
@@ -82,16 +84,20 @@ def regex_expression(pattern: Any) -> str:
 
 def schema_fault(schema: Schema) -> str:
     """Why a grammar cannot enforce all of the schema. Empty if it can."""
-    if len(refs := references(schema)) > MAX_REFS:
-        return f"it has {len(refs):,} different $ref, and the limit is {MAX_REFS}."
-    if outside := [ref for ref in refs if not ref.startswith("#")]:
-        return f"the $ref {outside[0]!r} points outside the schema, and nothing is fetched. Put its target in $defs."
+    if fault := _too_complex(schema):
+        return fault
+    if outside := [ref for ref in references(schema) if not ref.startswith("#")]:
+        return f"the $ref {outside[0]!r:.200} points outside the schema, and nothing is fetched. Put it in $defs."
     for part in subschemas(schema):
         if "x-guidance" in part:
             return "x-guidance could turn checks off. Leave it out."
-        least, required = part.get("minProperties"), part.get("required")
-        if isinstance(least, int | float) and least > max(1, len(required) if isinstance(required, list) else 0):
+        least = part.get("minProperties")
+        if isinstance(least, int | float) and least > max(1, len(listed(part, "required"))):
             return "minProperties counts keys that are not required, which a grammar cannot keep from repeating."
+        for key in part.keys() & {"const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"}:
+            numbers = (value for value, _ in _values(part[key]) if isinstance(value, int) and abs(value) > 2**53)
+            if any(key in _DATA or (number > 0) == key.lower().endswith("minimum") for number in numbers):
+                return f"{key} asks for a whole number past 2**53, which llguidance would round."
     return _fault(json_expression(schema))
 
 
@@ -119,6 +125,47 @@ def subschemas(schema: Any) -> Iterator[Schema]:
                     waiting += value.values() if key in _SCHEMA_MAPS and isinstance(value, dict) else [value]
 
 
+def _too_complex(schema: Schema) -> str:
+    """llguidance recurses through each $ref with no bound, and is quadratic in a pattern and in an object's keys.
+
+    A $ref may lead anywhere, so every object counts here, and not only those that stand where a schema does.
+    """
+    objects = [(value, depth) for value, depth in _values(schema) if isinstance(value, dict)]
+    rebased = any(depth and isinstance(part.get(key), str) for part, depth in objects for key in ("$id", "id"))
+    depths: dict[object, int] = {}  # a path goes through each target once. Under an $id, one $ref may name several
+    keys = key_patterns = 0
+    for part, depth in objects:
+        if isinstance(ref := part.get("$ref"), str):
+            target = id(part) if rebased else ref
+            depths[target] = max(depths.get(target, 0), depth + 1)
+        keys += max(len(listed(part, "properties")), len(listed(part, "required")))
+        key_patterns += len(listed(part, "patternProperties"))
+        patterns = (part.get("pattern"), *listed(part, "patternProperties"))
+        if any(isinstance(pattern, str) and len(pattern) > MAX_PATTERN for pattern in patterns):
+            return f"a pattern is over the limit of {MAX_PATTERN:,} characters."
+    if key_patterns > MAX_PATTERN_PROPERTIES:
+        return f"it has {key_patterns:,} patternProperties, and the limit is {MAX_PATTERN_PROPERTIES}."
+    if sum(depths.values()) > MAX_REF_DEPTH:
+        return (
+            f"the depths of its different $ref add up to {sum(depths.values()):,}, and the limit is {MAX_REF_DEPTH:,}."
+        )
+    return f"it has {keys:,} properties, and the limit is {MAX_PROPERTIES:,}." if keys > MAX_PROPERTIES else ""
+
+
+def _values(whole: Any) -> Iterator[tuple[Any, int]]:
+    """All that is in a JSON value, each with its depth."""
+    waiting = [(whole, 0)]
+    while waiting:
+        yield (pair := waiting.pop())
+        value, depth = pair
+        if isinstance(value, dict | list):
+            waiting += ((item, depth + 1) for item in (value.values() if isinstance(value, dict) else value))
+
+
+def listed(schema: Schema, key: str) -> Collection[Any]:
+    return value if isinstance(value := schema.get(key), dict | list) else ()
+
+
 @lru_cache(maxsize=256)
 def _fault(expression: str) -> str:
     """Without the lines of the grammar that llguidance quotes."""
@@ -129,7 +176,7 @@ def _fault(expression: str) -> str:
         return ""
     cause = re.split(r"\n\s+\d+ \|", messages[0])[0]
     cause = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", cause)
-    cause = " ".join(cause.split())
+    cause = " ".join(re.sub(r"Enable 'coerce_one_of'.*", "Their choices may overlap. Use anyOf.", cause).split())
     return cause if len(cause) <= 400 else f"{cause[:200]} ... {cause[-200:]}"
 
 
