@@ -79,6 +79,8 @@ class Responses:
         parser = self._parser(request, form, settings)
         marked = parser.cursor.markers.tokens.values() if parser else ()
         text = TextStream(self.tokenizer, settings.stop, settings.skip_special_tokens, marked)
+        if structure.answer:
+            text.keep_first_space()
         return Answer(request, text, limit_reason, parser=parser, content_only=bool(structure.settings))
 
     @cached_property

@@ -39,6 +39,10 @@ class TextStream:
         self._shown, self._spelled = StopFinder(stops), StopFinder(stops)
         self._sent = 0
 
+    def keep_first_space(self) -> None:
+        """SentencePiece drops the space that opens a text, which a grammar has counted."""
+        self._decoder.follow(self.tokenizer.encode("a", add_special_tokens=False))
+
     def push(self, tokens: Sequence[int], last: bool) -> str:
         """The text that `tokens` settle. With `last`, all that is left."""
         if self.tokenizer is None or self.stopped:
@@ -160,6 +164,10 @@ class Detokenizer:
         self._unfinished: list[int] = []
         self._run_start = self._run_bytes = 0
         self._run_broken = False
+
+    def follow(self, tokens: list[int]) -> None:
+        """Decode as if these had come first."""
+        self._window.append(tokens)
 
     def push(self, token: int) -> int:
         """Returns the first place in `text` that has changed, which is its old length if it only grew."""

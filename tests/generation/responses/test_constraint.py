@@ -8,6 +8,8 @@ import chats
 import jsonschema
 import pytest
 from chats import FORMS, named, tool
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 pytestmark = chats.GROUP
 UNIT = {"enum": ["c", "f"], "type": "string"}
@@ -173,6 +175,16 @@ def test_one_call_at_most_holds_for_a_tool_whose_schema_cannot_be_enforced():
     loose = [tool("weather", chats.WEATHER | {"not": {"required": ["x"]}})]
     assert accepts("hermes", CALLS["hermes"], tools=loose, parallel_tool_calls=False)
     assert not accepts("hermes", CALLS["hermes"] + CALLS["hermes"][5:], tools=loose, parallel_tool_calls=False)
+
+
+def test_sentencepiece_keeps_the_space_that_a_regex_opens_with():
+    core = Tokenizer(models.BPE({"▁": 0, "a": 1, "▁a": 2}, [("▁", "a")], byte_fallback=True))
+    core.pre_tokenizer = pre_tokenizers.Metaspace()
+    core.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    )
+    model = chats.with_tokenizer(PreTrainedTokenizerFast(tokenizer_object=core))
+    assert model.generate([1], regex=" a a").text == " a a"
 
 
 def test_whitespace_in_json_is_bounded():
