@@ -7,6 +7,7 @@ tried and then rolled back, which llguidance cannot do in a rule with `stop=` or
 from __future__ import annotations
 
 import copy
+import json
 import math
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -36,7 +37,7 @@ class GrammarCompiler:
         self.vocabulary, self.end = vocabulary, backend.token_to_id(END)
         size = max(vocabulary, max(backend.get_vocab().values()) + 1)
         try:
-            self.tokenizer = LLTokenizer(backend.to_str(), n_vocab=size, eos_token=self.end)
+            self.tokenizer = LLTokenizer(_unspellable(backend.to_str()), n_vocab=size, eos_token=self.end)
         except ValueError as error:
             raise EdgeLLMError(f"llguidance cannot use this model's tokenizer: {first_line(error)}.") from None
 
@@ -50,6 +51,28 @@ class GrammarCompiler:
         if not possible:
             raise EdgeLLMError(f"The grammar cannot start: {DEAD_END}.")
         return grammar
+
+
+def _unspellable(tokenizer: str) -> str:
+    """A tokenizer.json in which no text becomes a control token, so a grammar can name one only by its id.
+
+    llguidance tokenizes text that a grammar forces. If that spelled a control token, it would demand it and then
+    reject it. It takes any added token in angle brackets for one.
+    """
+    data = json.loads(tokenizer)
+    model, names = data["model"], {}
+    for token in data["added_tokens"]:
+        if token["special"] or (token["content"].startswith("<") and token["content"].endswith(">")):
+            names[token["content"]] = token["content"] = f"{END[:-2]} {token['id']}|>"
+    if isinstance(vocab := model["vocab"], dict):
+        model["vocab"] = {names.get(piece, piece): token for piece, token in vocab.items()}
+    else:
+        model["vocab"] = [[names.get(piece, piece), score] for piece, score in vocab]
+    if "merges" in model:
+        model["merges"] = [pair for pair in model["merges"] if names.keys().isdisjoint([*pair, "".join(pair)])]
+    if model.get("unk_token") in names:
+        model["unk_token"] = names[model["unk_token"]]
+    return json.dumps(data)
 
 
 class Grammar:

@@ -9,6 +9,8 @@ import regex
 import tiny
 from llguidance import LLMatcher
 from sessions import emulated
+from tokenizers import decoders
+from transformers import AutoTokenizer
 
 import edgellm
 from edgellm.errors import EdgeLLMError
@@ -58,6 +60,28 @@ def test_the_settings_ban_tokens_from_a_mask():
 def test_rows_of_the_logits_that_have_no_token_are_never_allowed():
     (mask,) = grammar_of("(?s:.*)").masks()
     assert not np.unpackbits(mask, bitorder="little")[256:].any()
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "tiny"])
+def test_forced_text_that_spells_a_control_token_comes_as_text(name):
+    tokenizer = tiny.tokenizer() if name == "tiny" else AutoTokenizer.from_pretrained(name)
+    tokenizer.add_tokens(["<b>"])
+    tokenizer.add_special_tokens({"extra_special_tokens": ["[CALL]"]})
+    text = "a<b>[CALL]<|im_end|>b"
+    source, new = LLMatcher.grammar_from_regex(regex.escape(text, special_only=True)), []
+    grammar = GrammarCompiler(tokenizer, len(tokenizer)).compile(source, Sampling())
+    while not grammar.exhausted:
+        new.append(int(np.unpackbits(grammar.masks()[0], bitorder="little").argmax()))
+        assert grammar.advance(new[-1])
+    assert tokenizer.decode(new) == text
+    assert not set(new) & set(tokenizer.added_tokens_decoder)
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_is_refused():
+    tokenizer = tiny.tokenizer()
+    tokenizer.backend_tokenizer.decoder = decoders.Metaspace()
+    with pytest.raises(EdgeLLMError, match="cannot use this model's tokenizer"):
+        GrammarCompiler(tokenizer, 256)
 
 
 @pytest.mark.parametrize(("pattern", "cause"), [("a(", "cannot be enforced"), ("!", "cannot start")])
