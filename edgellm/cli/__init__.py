@@ -16,6 +16,7 @@ from edgellm.cli.doctor import doctor
 from edgellm.cli.export import export
 from edgellm.cli.inspect import inspect
 from edgellm.cli.run import run
+from edgellm.cli.serve import serve
 from edgellm.cli.speak import speak
 from edgellm.cli.stdout import guarded_stdout
 from edgellm.cli.transcribe import transcribe
@@ -29,7 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _command in (export, run, transcribe, speak, check, verify, inspect, bench, doctor):
+for _command in (export, run, serve, transcribe, speak, check, verify, inspect, bench, doctor):
     app.command()(_command)
 
 

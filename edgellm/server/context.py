@@ -1,0 +1,80 @@
+"""What a route is given: the served models, and places in their queues that end with the request."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from contextlib import ExitStack
+from typing import Annotated, Any
+
+import pydantic_core
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.routing import APIRoute
+
+from edgellm.server.channel import Channel
+from edgellm.server.errors import ApiError, api_error, bad_field
+from edgellm.server.options import ServerOptions
+from edgellm.server.served import Served
+
+
+class RequestContext:
+    def __init__(self, request: Request, cleanup: ExitStack) -> None:
+        self.scope, self.cleanup = request.scope, cleanup
+        self.models: Mapping[str, Served] = request.app.state.models
+        self.options: ServerOptions = request.app.state.options
+
+    def named(self, name: str) -> Served:
+        if name not in self.models:
+            message = f"model: This server has {', '.join(self.models)}, and no {name!r}."
+            raise ApiError(404, message, "model", "model_not_found")
+        return self.models[name]
+
+    def find(self, name: str | None, task: str) -> Served:
+        """The name may be left out where only one model can do the task."""
+        able = [each for each in self.models.values() if each.task == task]
+        found = [self.named(name)] if name else able
+        if len(found) == 1 and found[0] in able:
+            return found[0]
+        way_out = f"Choose from {', '.join(each.name for each in able)}." if able else f"No served model can {task}."
+        raise bad_field("model", f"{name} cannot {task}. {way_out}" if name else way_out)
+
+    def admit(self, served: Served, count: int = 1) -> Channel[Any]:
+        channel = served.admit(count)
+        self.cleanup.callback(channel.close)
+        return channel
+
+    def failed_midway(self, error: Exception) -> ApiError:
+        """For a stream, whose status has gone out already. The metrics count the error's."""
+        failure = api_error(error)
+        self.scope["failed_with"] = failure.status_code
+        return failure
+
+
+async def _context(request: Request) -> AsyncIterator[RequestContext]:
+    with ExitStack() as cleanup:  # FastAPI leaves it once the response has been sent, or cancelled
+        yield RequestContext(request, cleanup)
+
+
+Context = Annotated[RequestContext, Depends(_context)]
+
+
+class _StrictRequest(Request):
+    async def json(self) -> Any:
+        """Unlike Python's parser, this one refuses NaN, half of a surrogate pair, and nesting that has no end."""
+        try:
+            return pydantic_core.from_json(await self.body(), allow_inf_nan=False)
+        except ValueError as error:
+            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+
+
+class _StrictRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_strictly(request: Request) -> Response:
+            return await handle(_StrictRequest(request.scope, request.receive))
+
+        return handle_strictly
+
+
+def new_router() -> APIRouter:
+    return APIRouter(route_class=_StrictRoute)

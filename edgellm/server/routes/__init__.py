@@ -1,0 +1,1 @@
+"""One module for each route: the fields of its request, and the form of its response."""
