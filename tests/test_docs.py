@@ -47,7 +47,7 @@ STAND_INS = {
     "cross-encoder": (lambda folder: tiny_encoders.save("reranker", folder), {"max_batch": 1}),
     "voice": (lambda folder: tiny_speech.save("custom", folder), {"max_context": 36}),
 }
-SNIPPETS = [page for page in PAGES if blocks(page, "python")]
+SNIPPETS = [page for page in PAGES if blocks(page, "python") and page.name != "serving.md"]  # see test_manual.py
 
 
 @pytest.mark.parametrize("page", SNIPPETS, ids=lambda page: page.name)

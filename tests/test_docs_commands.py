@@ -13,6 +13,7 @@ import shlex
 import shutil
 import wave
 from pathlib import Path
+from unittest import mock
 
 import kinds
 import mtp
@@ -33,6 +34,8 @@ from edgellm.lowering.worker import build_apart
 from edgellm.tools import selftest
 from edgellm.tools.bench.timing import READ_BLOCK, read_ceiling
 from tests.frontend import test_adapters as adapters
+from tests.server import tiny_models as served
+from tests.server.servers import keeping_process_settings
 from tests.test_docs import PAGES, ROOT, blocks
 
 COMMANDS = typer.main.get_command(app).commands
@@ -45,6 +48,8 @@ NOT_RUN = {
     "pip install": "test_install.py installs the wheel, the lean set and a git URL",
     "pytest benchmarks": "it needs a GPU",
     "python benchmarks/conversations.py": "it needs a GPU",
+    "python benchmarks/serving.py": "server/test_soak.py runs it on a tiny model",
+    "curl ": "server/test_manual.py runs it",
     "python benchmarks/report.py": "it needs the benchmarks' results",
     "python -m venv /tmp/makers": "it needs the makers' package",
     "QWEN_TTS_PYTHON=/tmp/makers/bin/python pytest": "it needs the makers' package",
@@ -55,13 +60,14 @@ QUICK = {
     "run": "--device cpu --max-new-tokens 4 --temperature 1 --seed 1",
     "transcribe": "--device cpu --temperature 0",
     "speak": "--device cpu --max-frames 2 --temperature 0",
+    "serve": "--device cpu --port 0",
     "verify": "--device cpu",
     "bench": "--context 8 --new-tokens 2 --repeats 1",
 }
 
 
 def shell_lines(page):
-    return [line.strip() for block in blocks(page, "sh") for line in block.splitlines() if line.strip()]
+    return [line.strip() for block in blocks(page, "sh") for line in re.split(r"(?<!\\)\n", block) if line.strip()]
 
 
 def commands(page):
@@ -121,6 +127,10 @@ STAND_INS = {
     "*.m4a": lambda _: [save_clip(name) for name in ("one.m4a", "two.m4a")],
     "before.jpg": save_image,
     "after.jpg": save_image,
+    **{
+        f"bundles/{name}": lambda folder: shutil.copytree(served.bundle_of(folder.name), folder)
+        for name in served.RECIPES
+    },
 }
 
 
@@ -130,6 +140,7 @@ def typed(line, bundle):
     for word in words:
         if word in STAND_INS and not glob.glob(word):
             STAND_INS[word](Path(word))
+    words = ["DIR" if word == "DIR|MODEL..." else word for word in words]
     if "DIR" in words and name != "export" and not Path("DIR").exists():
         shutil.copytree(bundle, "DIR")
     blanks = {"T": "thor", "[PROMPT]": "Hello"}
@@ -183,6 +194,13 @@ def spoken(given, printed):
         assert sound.getnframes()
 
 
+def listened(given, printed):
+    names = given["name"] or [Path(model).name for model in given["models"]]
+    assert re.findall(r"^(\S+): \w+, [\d,]+ tokens", printed.err, re.MULTILINE) == list(names)
+    assert given["max_batch"] == 1 or f"{given['max_batch']} slots" in printed.err
+    assert "Serving at http://127.0.0.1:" in printed.err
+
+
 def verified(given, printed):
     assert re.search(r"^decode logits +error", printed.out, re.MULTILINE)
     assert "differs" not in printed.out
@@ -211,6 +229,7 @@ OUTCOMES = {
     "run": (0, answered),
     "transcribe": (0, transcribed),
     "speak": (0, spoken),
+    "serve": (0, listened),
     "verify": (1, verified),
     "inspect": (0, inspected),
     "bench": (0, timed),
@@ -235,12 +254,19 @@ def workstation(tmp_path, monkeypatch, no_builds):
     monkeypatch.setattr(selftest, "CHECKS", {name: selftest.CHECKS[name] for name in ("accept", "read")})
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
-def test_commands_run(page, bundle, workstation, cli):
+def page_case(page):
+    shared = [pytest.mark.xdist_group("server")] if page.name == "serving.md" else []  # whose bundles it uses
+    return pytest.param(page, id=page.name, marks=shared)
+
+
+@pytest.mark.parametrize("page", [page_case(page) for page in PAGES if commands(page)])
+def test_commands_run(page, bundle, workstation, cli, monkeypatch):
+    monkeypatch.setattr("uvicorn.Server.main_loop", mock.AsyncMock())  # a server stops as soon as it has started
     for line in commands(page):
         name, words = typed(line, bundle)
         status, check = OUTCOMES[name]
-        printed = cli(name, *words, status=status)
+        with keeping_process_settings():
+            printed = cli(name, *words, status=status)
         check(COMMANDS[name].make_context(name, words).params, printed)
 
 

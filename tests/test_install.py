@@ -6,6 +6,7 @@ import subprocess
 import sys
 import sysconfig
 import venv
+from contextlib import closing
 from importlib import metadata
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from packaging.utils import canonicalize_name
 from sessions import emulated
 
 import edgellm
+from tests.server.servers import Process
 
 pytestmark = pytest.mark.xdist_group("install")
 slow = pytest.mark.skipif(not os.environ.get("EDGELLM_TEST_SLOW"), reason="set EDGELLM_TEST_SLOW=1")
@@ -89,6 +91,20 @@ def assert_a_bare_board_answers(environment, bundle, folder):
 
 def test_a_lean_install_builds_engines_and_answers_a_text(lean, bundle, tmp_path):
     assert_a_bare_board_answers(lean, bundle, tmp_path)
+
+
+@pytest.mark.long
+def test_a_lean_install_serves(lean, bundle, tmp_path):
+    model = edgellm.load(bundle, "cpu")
+    expected = emulated(model).generate(PROMPT, 2).text
+    shutil.copytree(ROOT / "tests/support/emulator", tmp_path / "emulator")
+    board = lean / "bin/python", shutil.copy(ROOT / "tests/support/lean_board.py", tmp_path)
+    with closing(Process(bundle, python=board, cwd=tmp_path, PYTHONPATH="")) as server:
+        reply = server.chat(messages=[{"role": "user", "content": PROMPT}], model=bundle.name).json()
+        assert reply["choices"][0]["message"]["content"] == expected
+        assert server.http.get("/health").status_code == 200
+        server.process.terminate()
+        assert server.process.wait() == 0
 
 
 def test_the_wheel_holds_every_kernel_source(lean):

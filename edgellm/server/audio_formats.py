@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+OGG_PAGE = "20000"  # microseconds. By default a second of sound would wait for its page to fill
+
 
 class Format(NamedTuple):
     container: str  # FFmpeg's names
@@ -45,7 +47,7 @@ def encode(pieces: Iterable[NDArray[np.float32]], rate: int, form: Format) -> It
     import av
 
     file = _Pipe() if form.streams else io.BytesIO()
-    options = {"flush_packets": "1", "fflags": "+bitexact"}  # the second leaves FFmpeg's version out of the header
+    options = {"flush_packets": "1"} | ({"page_duration": OGG_PAGE} if form.container == "ogg" else {})
     with av.open(file, "w", form.container, container_options=options) as container:
         stream = container.add_stream(form.codec, rate, layout="mono")
         assert isinstance(stream, av.AudioStream)
