@@ -48,6 +48,8 @@ CHAT = "/v1/chat/completions"
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
 )
+# A tokenizer caches thousands of words, so ever new ones would look like a leak until its cache was full.
+WORDS = ["".join(random.Random(n).choices(string.ascii_lowercase, k=4)) for n in range(100)]
 # Every value is bounded, so a model with random weights meets keys and punctuation as often as a real one does.
 ITEM = {"name": {"type": "string", "maxLength": 24}, "count": {"type": "integer", "minimum": 0, "maximum": 999}}
 RECORD = {"type": "object", "properties": ITEM, "required": list(ITEM), "additionalProperties": False}
@@ -157,8 +159,7 @@ def started(folder: Path, device: str, paced: bool = False) -> Iterator[Server]:
 
 
 def question(draw: Any = random, words: int = 12) -> list[dict[str, str]]:
-    text = " ".join("".join(draw.choices(string.ascii_lowercase, k=4)) for _ in range(words))
-    return [{"role": "user", "content": text}]
+    return [{"role": "user", "content": " ".join(draw.choices(WORDS, k=words))}]
 
 
 @app.command()

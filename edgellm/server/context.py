@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import ExitStack
 from typing import Annotated, Any
 
-import pydantic_core
-from fastapi import APIRouter, Depends, Request, Response
-from fastapi.routing import APIRoute
+from fastapi import Depends, Request
 
 from edgellm.server.channel import Channel
 from edgellm.server.errors import ApiError, api_error, bad_field
@@ -55,26 +53,3 @@ async def _context(request: Request) -> AsyncIterator[RequestContext]:
 
 
 Context = Annotated[RequestContext, Depends(_context)]
-
-
-class _StrictRequest(Request):
-    async def json(self) -> Any:
-        """Unlike Python's parser, this one refuses NaN, half of a surrogate pair, and nesting that has no end."""
-        try:
-            return pydantic_core.from_json(await self.body(), allow_inf_nan=False)
-        except ValueError as error:
-            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
-
-
-class _StrictRoute(APIRoute):
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-
-        async def handle_strictly(request: Request) -> Response:
-            return await handle(_StrictRequest(request.scope, request.receive))
-
-        return handle_strictly
-
-
-def new_router() -> APIRouter:
-    return APIRouter(route_class=_StrictRoute)

@@ -68,12 +68,12 @@ def tool_settings(functions: Sequence[Function], choice: str | None, named: str 
 
 
 def can_switch_reasoning(model: Model) -> bool:
-    return "enable_thinking" in str(model.tokenizer.chat_template)
+    return "enable_thinking" in _template(model)
 
 
 def reasoning_variables(model: Model, field: str, on: bool | None, effort: str | None = None) -> Json:
     """The chat template's variables that turn reasoning on or off, and set its effort. None leaves it as it is."""
-    template = str(model.tokenizer.chat_template)
+    template = _template(model)
     has_switch, has_effort = can_switch_reasoning(model), "reasoning_effort" in template
     if on is not None and not has_switch and on != (has_effort or "<think>" in template):
         reason = "does not reason" if on else "cannot turn its reasoning off"
@@ -84,6 +84,10 @@ def reasoning_variables(model: Model, field: str, on: bool | None, effort: str |
 
 def effort_variables(model: Model, field: str, effort: str | None) -> Json:
     return reasoning_variables(model, field, None if effort is None else effort != "none", effort)
+
+
+def _template(model: Model) -> str:
+    return str(getattr(model.tokenizer, "chat_template", ""))
 
 
 def _plain(content: Content) -> Content:

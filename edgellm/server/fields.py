@@ -11,6 +11,7 @@ from edgellm.server.wire import Json
 T = TypeVar("T")
 
 MAX_ITEMS = 4096  # of any list
+MAX_FIELDS = 128  # of an object, since each unknown one costs an error
 MAX_CHOICES = 16
 MAX_STOPS, LONGEST_STOP = 16, 128  # each is looked for after every token
 
@@ -34,7 +35,11 @@ class Fields(BaseModel):
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
         """Clients send null for what they do not use, whether or not this server knows it."""
-        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        if len(given) > MAX_FIELDS:
+            raise ValueError(f"An object has over {MAX_FIELDS} fields")
+        return {name: value for name, value in given.items() if value is not None}
 
 
 class Sampled(Fields):

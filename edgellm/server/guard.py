@@ -5,9 +5,11 @@ from __future__ import annotations
 import asyncio
 import secrets
 import time
+from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from edgellm.server.errors import ApiError, api_error
@@ -15,6 +17,7 @@ from edgellm.server.metrics import Metrics
 from edgellm.server.options import ServerOptions
 
 HUNG_UP = 499  # nginx's status for it, which only the metrics see
+LINGER_SECONDS = 5
 OPEN_PATHS = ("/health",)
 
 
@@ -24,17 +27,19 @@ class Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started, reply = time.perf_counter(), _Reply(send)
+        unread = True
         try:
             self._check_origin(headers := Headers(scope=scope))
             if scope["path"] not in OPEN_PATHS:
                 self._check_key(headers)
-            await self._run(scope, await self._body(Request(scope, receive)), receive, reply)
+            body, unread = await self._body(Request(scope, receive)), False
+            await self._run(scope, body, receive, reply)
         except ClientDisconnect:
             reply.status = HUNG_UP
         except Exception as error:
             refusal = api_error(error)
             if not reply.status:  # otherwise the response is left unfinished, and so the connection is cut
-                await refusal.response(scope)(scope, receive, reply.send)
+                await _refuse(refusal.response(scope), receive if unread else None, reply.send)
             reply.status = refusal.status_code
         route = getattr(scope.get("route"), "path", "other")
         self.metrics.count_request(route, scope.get("failed_with", reply.status), time.perf_counter() - started)
@@ -84,6 +89,21 @@ class Guard:
             await asyncio.gather(work, return_exceptions=True)
             raise ClientDisconnect
         await work
+
+
+async def _refuse(response: Response, unread: Receive | None, send: Send) -> None:
+    """Many clients read only once they have sent all. If the connection closed under them, they would see no status."""
+
+    async def discard(receive: Receive) -> None:
+        while (await receive()).get("more_body"):
+            pass
+
+    await send({"type": "http.response.start", "status": response.status_code, "headers": response.raw_headers})
+    await send({"type": "http.response.body", "body": response.body, "more_body": True})
+    if unread:
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(discard(unread), LINGER_SECONDS)
+    await send({"type": "http.response.body"})
 
 
 class _Reply:

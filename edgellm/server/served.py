@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -37,10 +37,7 @@ class Served:
         self.session, self.lost, self.accepted = model.start(), False, 0
         # An encoder's calls take turns, each with the whole batch.
         self.slots = len(self.session.scheduler.slots) if isinstance(self.session, Session) else 1
-        if model.tokenizer is None and self.task != "transcribe":
-            raise EdgeLLMError(
-                f"{name} came with no tokenizer, so it cannot be served. Compile it from a folder with one."
-            )
+        self._warm_tokenizer()
         self.token_bytes = TokenBytes(model.tokenizer)
         with self._device():
             self._probed = self.session.machine.device.allocate(4)
@@ -104,6 +101,15 @@ class Served:
             self.driver.stop()
         if not self.lost:
             self.model.close()
+
+    def _warm_tokenizer(self) -> None:
+        if self.model.tokenizer is None:
+            log.warning("%s came with no tokenizer. It takes only token ids, and gives no text.", self.name)
+            return
+        self.model.tokenizer.encode("a")  # the first use changes its settings, which threads must not do at once
+        # The first grammar indexes the vocabulary, and holds the GIL for seconds. A model may take none.
+        with suppress(EdgeLLMError):
+            self.model.prepare(["a"], 1, raw=True, regex="a")
 
     def _fault(self, error: Exception) -> ApiError:
         if not self.lost and not isinstance(error, ApiError) and not is_refusal(error):

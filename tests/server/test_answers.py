@@ -10,9 +10,9 @@ from transformers import PreTrainedTokenizerFast
 from edgellm.server.token_bytes import TokenBytes
 from tests.server.samples import CALL, FUNCTION, ORDER
 from tests.server.servers import HI
-from tests.server.tiny_models import CONTEXT
+from tests.server.tiny_models import CONTEXT, scripted_model
 
-pytestmark = [pytest.mark.long, pytest.mark.xdist_group("server")]
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("server"), pytest.mark.filterwarnings("ignore:deprecated")]
 ANSWER = f"<think>Two, é.</think>\n\nOrdering.\n{CALL % 'bolt'}\n{CALL % 'nut'}<|im_end|>"
 ARGUMENTS = [{"item": item, "urgent": True} for item in ("bolt", "nut")]
 ROUND = (
@@ -139,6 +139,17 @@ def test_a_completion_keeps_all_that_the_model_wrote(scripted):
     scripted.runner.say("<think>a</think>b<|im_end|>")
     assert scripted.openai.completions.create(model="chat", prompt="Hi").choices[0].text == "<think>a</think>b"
     assert scripted.runner.last_prompt == "Hi"
+
+
+def test_a_model_with_no_tokenizer_takes_token_ids(start, monkeypatch, caplog):
+    model, runner = scripted_model()
+    model.tokenizer = None
+    monkeypatch.setattr("tests.server.servers.scripted_model", lambda: (model, runner))
+    server, asked = start(), {"model": "chat", "prompt": [1, 2], "max_tokens": 3}
+    assert "chat came with no tokenizer" in caplog.text
+    assert len(list(server.lenient.completions.create(**asked, stream=True))) == 3
+    for response in (server.chat(), server.http.post("/v1/completions", json=asked | {"logprobs": 1})):
+        assert (response.status_code, "tokenizer" in response.text) == (400, True)
 
 
 def test_system_and_developer_messages_are_joined(scripted):

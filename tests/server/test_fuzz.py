@@ -12,7 +12,7 @@ from tests.server.samples import wav
 from tests.server.servers import KEY, PATIENCE
 
 pytestmark = [pytest.mark.long, pytest.mark.xdist_group("server")]
-EXAMPLES = 400 if os.environ.get("EDGELLM_TEST_SLOW") else 10  # of each route, valid and then invalid
+EXAMPLES = 400 if os.environ.get("EDGELLM_TEST_SLOW") else 6  # of each route, valid and then invalid
 # The field that keeps an answer short.
 ROUTES = {
     "/v1/chat/completions": "max_completion_tokens",

@@ -7,6 +7,7 @@ from PIL import Image
 
 from edgellm.server import images, uploads
 from edgellm.server.errors import ApiError
+from edgellm.server.routing import MAX_VALUES
 from edgellm.tasks.transcribe_options import TranscribeOptions
 from tests.server.samples import FUNCTION, data_url, image_file, image_messages, wav
 from tests.server.servers import HI, KEY, file_server
@@ -19,7 +20,7 @@ PAGE = "http://localhost:3000"
 def test_every_route_but_health_needs_the_key(server):
     routes = [(m, path) for path, own in server.http.get("/openapi.json").json()["paths"].items() for m in own]
     statuses = {path: server.http.request(m, path, headers={"Authorization": ""}).status_code for m, path in routes}
-    assert statuses.pop("/health") == 200
+    assert statuses.pop("/health") == server.http.head("/health").status_code == 200
     assert set(statuses.values()) == {401}
     for wrong in (KEY, f"Basic {KEY}", f"Bearer {KEY}x", f"Bearer {KEY[:-1]}", b"Bearer \xe9"):
         assert server.http.get("/v1/models", headers={"Authorization": wrong}).status_code == 401
@@ -46,9 +47,17 @@ def test_a_large_body_is_refused(server):
         connection.sendall(f"POST /v1/messages HTTP/1.1\r\nHost: a\r\nx-api-key: {KEY}\r\n".encode())
         connection.sendall(f"Content-Length: {2**20 + 1}\r\n\r\n".encode())
         assert connection.recv(12) == b"HTTP/1.1 413"
+    with server.send("/v1/messages", " " * 2**24) as connection:  # by a client that sends all before it reads
+        assert connection.recv(12) == b"HTTP/1.1 413"
     chunked = server.http.post("/v1/messages", content=iter([b" " * 2**19] * 3))
     assert (chunked.status_code, chunked.json()["error"]["type"]) == (413, "request_too_large")
     assert server.http.post("/v1/audio/translations", files={"file": bytes(2**20)}).status_code == 413
+
+
+def test_a_body_of_too_many_values_is_refused(scripted):
+    assert scripted.chat(metadata={"a": "\\", "b": [0] * MAX_VALUES}).status_code == 413
+    assert scripted.chat(metadata={"a": '\\"' + "[," * MAX_VALUES}).status_code == 200
+    assert "over 128 fields" in scripted.chat(**{f"field{n}": n for n in range(200)}).text
 
 
 def with_image(url):

@@ -13,7 +13,7 @@ from edgellm.base.options import MAX_LOGPROBS
 from edgellm.generation.responses.structure import ToolCall
 from edgellm.server.answering import Asked, answer, arguments_of
 from edgellm.server.choices import IMPOSSIBLE, ChoiceFields, ChoiceWriter
-from edgellm.server.context import Context, new_router
+from edgellm.server.context import Context
 from edgellm.server.conversation import (
     Content,
     Conversation,
@@ -27,6 +27,7 @@ from edgellm.server.driver import Delta
 from edgellm.server.errors import bad_field
 from edgellm.server.fields import Effort, Fields, Function, Items, Limit, NamedSchema, PlainFormat, SomeItems
 from edgellm.server.images import Images
+from edgellm.server.routing import new_router
 from edgellm.server.served import Served
 from edgellm.server.wire import Json, new_id
 from edgellm.tasks.generate import Answer

@@ -12,10 +12,11 @@ from pydantic import Field
 from edgellm.base.options import MAX_LOGPROBS
 from edgellm.server.answering import Asked, answer
 from edgellm.server.choices import IMPOSSIBLE, ChoiceFields, ChoiceWriter
-from edgellm.server.context import Context, new_router
+from edgellm.server.context import Context
 from edgellm.server.driver import Delta
 from edgellm.server.errors import bad_field
 from edgellm.server.fields import Count, SomeItems
+from edgellm.server.routing import new_router
 from edgellm.server.served import Served
 from edgellm.server.wire import Json
 from edgellm.tasks.generate import Answer
@@ -44,6 +45,8 @@ class CompletionRequest(ChoiceFields):
             raise bad_field("best_of", "This server does not rank answers. Leave it out.", "unsupported_value")
         if self.echo and self.logprobs is not None:
             raise bad_field("echo", "This server gives no logprobs for the prompt. Leave out echo or logprobs.")
+        if served.model.tokenizer is None and (self.echo or self.logprobs is not None):
+            raise bad_field("echo" if self.echo else "logprobs", "It needs a tokenizer, and this model came with none.")
         return Asked(self.prompts, self.max_tokens, {"raw": True, "logprobs": self.logprobs})
 
 
@@ -61,8 +64,7 @@ class CompletionWriter(ChoiceWriter):
         return {"text": echo + delta.text, "logprobs": self._logprobs(delta) if self.logprobs else None}
 
     def changes(self, delta: Delta) -> Iterator[Json]:
-        if (change := self.choice(delta))["text"] or delta.logprobs or delta.result:
-            yield change
+        yield self.choice(delta)
 
     def _logprobs(self, delta: Delta) -> Json:
         known, offsets = self.served.token_bytes, []

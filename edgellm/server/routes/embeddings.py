@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from pydantic import field_validator
 
 from edgellm.api.text_encoder import EmbeddingModel, RerankingModel
-from edgellm.server.context import Context, RequestContext, new_router
+from edgellm.server.context import Context, RequestContext
 from edgellm.server.errors import bad_field
 from edgellm.server.fields import Fields, Limit, SomeItems
+from edgellm.server.routing import new_router
 from edgellm.server.served import Served
 from edgellm.server.wire import Json, json_response, new_id
 from edgellm.tasks.embed import EncoderSession

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from edgellm.server.answering import Asked, answer, prepare
 from edgellm.server.blocks import Block, BlockWriter
-from edgellm.server.context import Context, new_router
+from edgellm.server.context import Context
 from edgellm.server.conversation import (
     Conversation,
     Templated,
@@ -24,6 +24,7 @@ from edgellm.server.conversation import (
 from edgellm.server.errors import ApiError, bad_field
 from edgellm.server.fields import Count, Effort, Fields, Function, Items, SomeItems, Stops
 from edgellm.server.images import Images
+from edgellm.server.routing import new_router
 from edgellm.server.served import Served
 from edgellm.server.wire import Json, json_response, named_event, new_id
 

@@ -10,7 +10,7 @@ from fastapi import Response
 from pydantic import Discriminator, Field, Tag
 
 from edgellm.server.answering import Asked, answer
-from edgellm.server.context import Context, new_router
+from edgellm.server.context import Context
 from edgellm.server.conversation import (
     Content,
     Conversation,
@@ -35,6 +35,7 @@ from edgellm.server.fields import (
 )
 from edgellm.server.images import Images
 from edgellm.server.routes.response_events import ResponseWriter
+from edgellm.server.routing import new_router
 from edgellm.server.served import Served
 from edgellm.server.wire import Json
 

@@ -18,9 +18,10 @@ from edgellm.api.speech import SpeechModel
 from edgellm.errors import EdgeLLMError
 from edgellm.server.audio_formats import FORMATS, encode
 from edgellm.server.channel import Channel
-from edgellm.server.context import Context, RequestContext, new_router
+from edgellm.server.context import Context, RequestContext
 from edgellm.server.errors import api_error, bad_field
 from edgellm.server.fields import Fields, Limit, Seed, Temperature
+from edgellm.server.routing import new_router
 from edgellm.server.wire import event, event_stream
 
 router = new_router()

@@ -8,8 +8,9 @@ from datetime import datetime, timezone
 from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from edgellm.server.context import Context, new_router
+from edgellm.server.context import Context
 from edgellm.server.errors import speaks_anthropic
+from edgellm.server.routing import new_router
 from edgellm.server.served import Served
 from edgellm.server.wire import Json, json_response
 
@@ -39,6 +40,7 @@ async def retrieve_model(name: str, context: Context) -> Response:
 
 
 @router.get("/health")
+@router.head("/health", include_in_schema=False)
 async def health(context: Context) -> Response:
     for served in context.models.values():
         if not served.accepted and not served.lost:  # a busy model finds out by itself, and a probe would stall it

@@ -14,9 +14,10 @@ from pydantic import ConfigDict, Field
 from edgellm.errors import EdgeLLMError
 from edgellm.generation.detokenizer import BROKEN
 from edgellm.server.channel import Channel
-from edgellm.server.context import Context, RequestContext, new_router
+from edgellm.server.context import Context, RequestContext
 from edgellm.server.errors import api_error, bad_field
 from edgellm.server.fields import Fields, Share
+from edgellm.server.routing import new_router
 from edgellm.server.served import Served
 from edgellm.server.uploads import transcripts
 from edgellm.server.wire import Json, event, event_stream, json_response
