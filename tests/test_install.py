@@ -93,7 +93,6 @@ def test_a_lean_install_builds_engines_and_answers_a_text(lean, bundle, tmp_path
     assert_a_bare_board_answers(lean, bundle, tmp_path)
 
 
-@pytest.mark.long
 def test_a_lean_install_serves(lean, bundle, tmp_path):
     model = edgellm.load(bundle, "cpu")
     expected = emulated(model).generate(PROMPT, 2).text

@@ -18,7 +18,7 @@ from edgellm.lowering.worker import build_apart
 
 
 class Board(EmulatedDevice):
-    def __init__(self, gpu, artifacts):
+    def __init__(self, gpu, artifacts, context=None):
         super().__init__(gpu.target)
         self.artifacts = artifacts
 
