@@ -12,7 +12,6 @@ from sessions import emulated
 from tokenizers import decoders
 from transformers import AutoTokenizer
 
-import edgellm
 from edgellm.errors import EdgeLLMError
 from edgellm.generation.grammar import GrammarCompiler
 from edgellm.generation.request import Request
@@ -113,7 +112,7 @@ def expected_tokens(target, request, pattern):
 def model_on(where, pair):
     model, target, _ = compiled(pair)
     if where == "gpu":
-        return edgellm.Model(model.bundle, "cuda"), target
+        return type(model)(model.bundle, "cuda"), target
     return emulated(model) if where == "emulated" else model, target
 
 
