@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -99,7 +99,7 @@ class Served:
         self._threads.shutdown(cancel_futures=True)
         if self.driver:
             self.driver.stop()
-        if not self.lost:
+        with suppress(DeviceError) if self.lost else nullcontext():
             self.model.close()
 
     def _warm_tokenizer(self) -> None:

@@ -1,17 +1,20 @@
 """Hang-ups, slow readers, a full queue and faults. The scripted runner's steps come one at a time, when allowed."""
 
+import asyncio
 import contextlib
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
 import pytest
 
-from edgellm.errors import DeviceError, OutOfMemoryError
+from edgellm.errors import DeviceError, NotFiniteError, OutOfMemoryError
 from edgellm.generation.steps import Decode
 from edgellm.runtime.sampling import NOT_FINITE
 from edgellm.server import driver
-from tests.server.servers import HI, wait_until
+from edgellm.server.errors import ApiError
+from tests.server.servers import HI, PATIENCE, wait_until
 from tests.server.tiny_models import SLOTS
 
 pytestmark = [pytest.mark.long, pytest.mark.xdist_group("server")]
@@ -147,3 +150,35 @@ def test_the_metrics_count_tokens_and_requests(start):
     assert counts == [2 * prompt, cached, 6]
     assert server.metric("time_to_first_token_seconds_count") == server.metric("requests_total", route=CHAT) == 2
     assert (server.metric("slots"), server.metric("requests_total", route="other", status="404")) == (SLOTS, 1)
+
+
+def test_work_on_a_thread_stops_at_a_hang_up_and_reports_its_fault(start):
+    """Speech, transcriptions and embeddings all run this way."""
+    served, made, go_on, closed = start().served, [], threading.Semaphore(0), threading.Event()
+
+    def endless():
+        try:
+            while True:
+                made.append(len(made))
+                yield made[-1]
+                go_on.acquire()
+        finally:
+            closed.set()
+
+    def failing():
+        yield 0
+        raise NotFiniteError.of()
+
+    async def use():
+        served.produce(endless(), channel := served.admit())
+        await channel.started()
+        channel.close()
+        go_on.release()
+        assert await asyncio.to_thread(closed.wait, PATIENCE)
+        served.produce(failing(), channel := served.admit())
+        with pytest.raises(ApiError, match="500: The model's logits are not finite"):
+            await channel.collect()
+
+    asyncio.run(use())
+    assert len(made) <= 2
+    assert served.accepted == 0
