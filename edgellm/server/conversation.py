@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from pydantic import Field
 
 from edgellm.api.model import Model
+from edgellm.generation.chat_template import PROBE, rendered
+from edgellm.generation.responses.formats import REASONING_FORMS
 from edgellm.server.errors import bad_field
 from edgellm.server.fields import Function, Sampled
 from edgellm.server.wire import Json
@@ -75,15 +77,22 @@ def reasoning_variables(model: Model, field: str, on: bool | None, effort: str |
     """The chat template's variables that turn reasoning on or off, and set its effort. None leaves it as it is."""
     template = _template(model)
     has_switch, has_effort = can_switch_reasoning(model), "reasoning_effort" in template
-    if on is not None and not has_switch and on != (has_effort or "<think>" in template):
-        reason = "does not reason" if on else "cannot turn its reasoning off"
-        raise bad_field(field, f"This model {reason}. Leave it out.", "unsupported_value")
+    if on and not (has_switch or has_effort or any(form.closing in template for form in REASONING_FORMS)):
+        raise bad_field(field, "This model does not reason. Leave it out.", "unsupported_value")
+    if on is False and not has_switch and (has_effort or _opens_reasoning(model)):
+        raise bad_field(field, "This model cannot turn its reasoning off. Leave it out.", "unsupported_value")
     variables: Json = {"enable_thinking": on} if has_switch and on is not None else {}
     return variables | ({"reasoning_effort": effort} if has_effort and effort and on is not False else {})
 
 
 def effort_variables(model: Model, field: str, effort: str | None) -> Json:
     return reasoning_variables(model, field, None if effort is None else effort != "none", effort)
+
+
+def _opens_reasoning(model: Model) -> bool:
+    """Some templates know the markers only for the sake of earlier turns, so it is the prompt's end that tells."""
+    prompt = rendered([{"role": "user", "content": PROBE}], model.tokenizer, None).rstrip()
+    return prompt.endswith(tuple(form.opening for form in REASONING_FORMS))
 
 
 def _template(model: Model) -> str:

@@ -176,6 +176,9 @@ def test_reasoning_is_switched_through_the_template(scripted, monkeypatch):
         .json()["error"]["message"]
         .startswith("reasoning_effort: This model does not")
     )
+    for ending, status in (("</think>", 200), ("<think>\n", 400)):
+        monkeypatch.setattr(scripted.model.tokenizer, "chat_template", "{{ messages[0].content }}" + ending)
+        assert scripted.chat(reasoning_effort="none").status_code == status
     monkeypatch.setattr(scripted.model.tokenizer, "chat_template", "{{ reasoning_effort }}: {{ messages[0].content }}")
     assert scripted.chat(reasoning_effort="none").json()["error"]["param"] == "reasoning_effort"
     scripted.chat(reasoning_effort="low")
