@@ -18,6 +18,8 @@ from edgellm.runtime.machine import Machine
 from edgellm.tasks.embed import EncoderSession
 from edgellm.tasks.encoder_texts import TextTokenizer, Tokens, check_string, check_texts
 
+Counted = tuple[NDArray[np.float32], int]  # a row for each text, and the tokens of them all
+
 
 class TextEncoderModel(Model):
     @property
@@ -92,9 +94,14 @@ class EmbeddingModel(TextEncoderModel):
         split_special_tokens: bool = False,
     ) -> NDArray[np.float32]:
         """[len(texts), width], pooled and normalised as the checkpoint says. docs/embeddings.md explains prompts."""
+        return self.embed_and_count(texts, prompt_name, prompt, split_special_tokens)[0]
+
+    def embed_and_count(
+        self, texts: Iterable[str], prompt_name: str | None, prompt: str | None, split_special_tokens: bool
+    ) -> Counted:
         prompt, tokenizer = self._prompt(prompt_name, prompt), self._texts_for(split_special_tokens)
         tokens = tokenizer.texts([prompt + text for text in check_texts("texts", texts)])
-        return self._run(tokens, "embeddings", tokenizer.prompt_length(prompt))
+        return self._run(tokens, "embeddings", tokenizer.prompt_length(prompt)), sum(len(row.ids) for row in tokens)
 
 
 class RerankingModel(TextEncoderModel):
@@ -108,9 +115,19 @@ class RerankingModel(TextEncoderModel):
         split_special_tokens: bool = False,
     ) -> NDArray[np.float32]:
         """[len(documents)]: the model's logit for each, in the order given. A higher one is a better match."""
+        return self.rerank_and_count(query, documents, prompt_name, prompt, split_special_tokens)[0]
+
+    def rerank_and_count(
+        self,
+        query: str,
+        documents: Iterable[str],
+        prompt_name: str | None,
+        prompt: str | None,
+        split_special_tokens: bool,
+    ) -> Counted:
         query = self._prompt(prompt_name, prompt) + check_string("query", query)
         pairs = self._texts_for(split_special_tokens).pairs(query, check_texts("documents", documents))
-        return self._run(pairs, "scores")[:, 0]
+        return self._run(pairs, "scores")[:, 0], sum(len(row.ids) for row in pairs)
 
 
 ENCODERS: dict[str, type[Model]] = {"embed": EmbeddingModel, "rerank": RerankingModel}

@@ -8,14 +8,11 @@ from typing import Any
 
 from edgellm.api.model import Model
 from edgellm.base.folders import temporary_folder
-from edgellm.generation.session import Session
 from edgellm.server.errors import bad_field
 from edgellm.tasks.audio import AudioError, AudioFile
-from edgellm.tasks.mel import Spectrogram
-from edgellm.tasks.transcribe import Clip, _step
-from edgellm.tasks.transcribe_options import Prompts, TranscribeOptions
+from edgellm.tasks.transcribe import transcribe_by_window
+from edgellm.tasks.transcribe_options import TranscribeOptions
 from edgellm.tasks.transcript import Transcript
-from edgellm.tasks.windows import WindowDecoder
 
 # A small file can hold days of silence, or a rate so low that one frame fills the memory once it is resampled.
 MAX_HOURS, LOWEST_RATE = 4, 1000
@@ -50,16 +47,3 @@ def transcripts(
             )
         except AudioError as error:
             raise bad_field("file", str(error).replace(str(path), "the file")) from None
-
-
-def transcribe_by_window(
-    session: Session, settings: Any, tokenizer: Any, audio: AudioFile, asked: TranscribeOptions
-) -> Iterator[Transcript]:
-    prompts, decoder = Prompts(settings, tokenizer, asked), WindowDecoder(session, settings, tokenizer, asked)
-    clip = Clip(0, Spectrogram(audio, settings), prompts, decoder)
-    while True:
-        if clip.running:
-            _step([clip], prompts, decoder)
-        yield clip.transcript()
-        if not clip.running:
-            return

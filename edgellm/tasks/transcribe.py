@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 from edgellm.errors import EdgeLLMError
 from edgellm.generation.session import Session
-from edgellm.tasks.audio import Audio, open_audio
+from edgellm.tasks.audio import Audio, AudioFile, open_audio
 from edgellm.tasks.mel import Spectrogram
 from edgellm.tasks.transcribe_options import Prompts, TranscribeOptions
 from edgellm.tasks.transcript import Segment, Transcript, cut
@@ -37,6 +37,19 @@ def transcribe(
         done |= {clip.place: clip.transcript() for clip in active if not clip.running}
         active = [clip for clip in active if clip.running]
     return [done[place] for place in range(len(sources))]
+
+
+def transcribe_by_window(
+    session: Session, settings: Mapping[str, Any], tokenizer: Any, audio: AudioFile, asked: TranscribeOptions
+) -> Iterator[Transcript]:
+    """One clip's transcript so far, after each window. The last is the whole."""
+    prompts, decoder = Prompts(settings, tokenizer, asked), WindowDecoder(session, settings, tokenizer, asked)
+    clip = Clip(0, Spectrogram(audio, settings), prompts, decoder)
+    if not clip.running:  # all of it is silent
+        yield clip.transcript()
+    while clip.running:
+        _step([clip], prompts, decoder)
+        yield clip.transcript()
 
 
 def _step(clips: list[Clip], prompts: Prompts, decoder: WindowDecoder) -> None:

@@ -239,6 +239,11 @@ def test_transcriptions(server, clip):
     assert [(s.start, s.end, s.text) for s in verbose.segments] == [(s.start, s.end, s.text) for s in expected.segments]
 
 
+def test_silence_is_an_empty_transcript(server):
+    silent = wav()[:44] + bytes(16000)
+    assert server.openai.audio.transcriptions.create(model="whisper", file=silent).text == ""
+
+
 def test_translations(server, tmp_path):
     (path := tmp_path / "clip.wav").write_bytes(wav())
     expected = local("whisper").transcribe(path, task="translate", temperature=0.5).text

@@ -163,6 +163,15 @@ def test_a_control_token_in_a_clients_text_stays_text(scripted):
         assert (runner.requests[-1].prompt.count(end), runner.last_prompt.count(text)) == (turns, copies)
 
 
+def test_an_encoder_keeps_a_control_token_as_text(server):
+    def tokens(route, body):
+        return server.http.post(f"/v1/{route}", json=body).json()["usage"]["prompt_tokens"]
+
+    assert tokens("embeddings", {"input": "[SEP]"}) == tokens("embeddings", {"input": "[SET]"})
+    plain, spelled = (tokens("rerank", {"query": text, "documents": [text]}) for text in ("[SET]", "[SEP]"))
+    assert plain == spelled
+
+
 def test_no_prompt_is_logged(server, scripted, caplog):
     private = [{"role": "user", "content": "my diary"}]
     assert [server.chat(messages=private, n=n).status_code for n in (1, 0)] == [200, 400]

@@ -9,10 +9,9 @@ from typing import Any, Literal, cast
 
 import numpy as np
 from fastapi import Response
-from numpy.typing import NDArray
 from pydantic import field_validator
 
-from edgellm.api.text_encoder import EmbeddingModel, RerankingModel
+from edgellm.api.text_encoder import Counted, EmbeddingModel, RerankingModel
 from edgellm.server.context import Context, RequestContext
 from edgellm.server.errors import bad_field
 from edgellm.server.fields import Fields, Limit, SomeItems
@@ -23,7 +22,6 @@ from edgellm.tasks.embed import EncoderSession
 
 router = new_router()
 BATCHES = 8  # that run before it looks whether the client is still there. Texts are sorted by length among them
-Counted = tuple[NDArray[np.float32], int]  # a row for each text, and the tokens of them all
 
 
 class EncoderFields(Fields):
@@ -85,9 +83,8 @@ async def create_embeddings(body: EmbeddingRequest, context: Context) -> Respons
     _check_prompt(model, body.prompt_name)
     if body.dimensions not in (None, width := cast(EncoderSession, served.session).width):
         raise bad_field("dimensions", f"This model gives {width}. Leave it out.", "unsupported_value")
-    vectors, tokens = await _encode(
-        context, served, partial(embed_and_count, model, prompt_name=body.prompt_name), texts
-    )
+    embed = partial(model.embed_and_count, prompt_name=body.prompt_name, prompt=None, split_special_tokens=True)
+    vectors, tokens = await _encode(context, served, embed, texts)
     packed = body.encoding_format == "base64"
     rows = [base64.b64encode(row.tobytes()).decode() for row in vectors.astype("<f4")] if packed else vectors.tolist()
     data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
@@ -99,7 +96,9 @@ async def rerank(body: RerankRequest, context: Context) -> Response:
     served = context.find(body.model, "rerank")
     model, texts = cast(RerankingModel, served.model), [d if isinstance(d, str) else d.text for d in body.documents]
     _check_prompt(model, body.prompt_name)
-    score = partial(rerank_and_count, model, body.query, prompt_name=body.prompt_name)
+    score = partial(
+        model.rerank_and_count, body.query, prompt_name=body.prompt_name, prompt=None, split_special_tokens=True
+    )
     logits, tokens = await _encode(context, served, score, texts)
     scores = np.exp(-np.logaddexp(0, -logits.astype(np.float64)))  # the sigmoid, as clients set thresholds from 0 to 1
     results = [
@@ -108,14 +107,3 @@ async def rerank(body: RerankRequest, context: Context) -> Response:
         for index in np.argsort(-logits, kind="stable")[: body.top_n].tolist()
     ]
     return json_response({"id": new_id("rerank-"), "model": served.name, "results": results, "usage": _usage(tokens)})
-
-
-def embed_and_count(model: EmbeddingModel, texts: Sequence[str], prompt_name: str | None) -> Counted:
-    prompt = model._prompt(prompt_name, None)
-    tokens = model._texts.texts([prompt + text for text in texts])
-    return model._run(tokens, "embeddings", model._texts.prompt_length(prompt)), sum(len(row.ids) for row in tokens)
-
-
-def rerank_and_count(model: RerankingModel, query: str, texts: Sequence[str], prompt_name: str | None) -> Counted:
-    tokens = model._texts.pairs(model._prompt(prompt_name, None) + query, texts)
-    return model._run(tokens, "scores")[:, 0], sum(len(row.ids) for row in tokens)
