@@ -154,7 +154,7 @@ def test_a_bundle_runs_with_no_torch(compiled, tmp_path):
         from edgellm.base.driver import Gpu
         from emulator.device import TARGET, EmulatedDevice
         api.require_gpu = lambda _: Gpu("Emulator", TARGET.sm, TARGET.multiprocessors, 2**33, "13.0")
-        api.Device = lambda gpu, artifacts: EmulatedDevice(gpu.target)
+        api.Device = lambda gpu, *_: EmulatedDevice(gpu.target)
         print(json.dumps(edgellm.load(sys.argv[1]).embed(["Stop!"]).tolist()))
     """
     paths = {"PYTHONPATH": f"{SUPPORT.parents[1]}:{SUPPORT}"}
