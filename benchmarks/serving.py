@@ -266,6 +266,7 @@ def soak(folder: Path, device: str = "cuda", requests: int = 2000, clients: int 
                 time.sleep(0.1)
             resident.append(round(server.metric("process_resident_memory_bytes") / 2**20, 1))
             free.append(free_memory())
+            print(f"{dict(outcomes)}, {resident[-1]} MiB resident", file=sys.stderr, flush=True)
         report = {
             "outcomes": outcomes,
             "hang_ups_in_progress": server.metric("edgellm_requests_total", status="499"),

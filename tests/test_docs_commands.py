@@ -49,6 +49,7 @@ NOT_RUN = {
     "pytest benchmarks": "it needs a GPU",
     "python benchmarks/conversations.py": "it needs a GPU",
     "python benchmarks/serving.py": "server/test_soak.py runs it on a tiny model",
+    "EDGELLM_TEST_SLOW=1 pytest tests/server": "it is a part of this suite",
     "curl ": "server/test_manual.py runs it",
     "python benchmarks/report.py": "it needs the benchmarks' results",
     "python -m venv /tmp/makers": "it needs the makers' package",
