@@ -25,6 +25,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 logging.getLogger("torch.__trace").propagate = True
 
 
+def pytest_ignore_collect(collection_path, config):
+    return (config.option.markexpr == "gpu" and collection_path.name in tiers.NOT_ON_A_GPU) or None
+
+
 def pytest_collection_finish():
     """Tracing makes millions of objects, and each full collection would walk all of torch and transformers again."""
     gc.collect()

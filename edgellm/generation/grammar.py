@@ -10,14 +10,16 @@ import copy
 import json
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from edgellm.errors import EdgeLLMError, first_line
 from edgellm.runtime.sampling import Sampling
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 END = "<|end of edgellm's grammar|>"  # llguidance needs one EOS token. Ours differ by request, so it gets this one
 DEAD_END = "it allows no token here that the tokenizer has and the settings do not ban"
@@ -28,6 +30,8 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Any, vocabulary: int) -> None:
         """`tokenizer` is transformers', and `vocabulary` the width of the model's logits."""
+        from llguidance import LLTokenizer
+
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise EdgeLLMError("A schema, a regex or a required tool needs a model with a tokenizer.json.")
         backend = copy.copy(tokenizer.backend_tokenizer)
@@ -43,6 +47,8 @@ class GrammarCompiler:
 
     def compile(self, source: str, sampling: Sampling) -> Grammar:
         """For one request. `source` is Lark, or what `LLMatcher.grammar_from_*` gives."""
+        from llguidance import LLMatcher, LLParserLimits
+
         matcher = LLMatcher(self.tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
         grammar = Grammar(matcher, sampling, self.vocabulary, self.end)
         possible = not matcher.is_error() and grammar.allowed().any()

@@ -8,7 +8,6 @@ import os
 from typing import Literal
 
 import chats
-import jsonschema
 import pydantic
 import pytest
 
@@ -16,6 +15,7 @@ import edgellm
 from edgellm.base.driver import find_gpu
 from edgellm.tasks.generate import generate
 
+jsonschema = pytest.importorskip("jsonschema")
 MODEL = os.environ.get("EDGELLM_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 SLOW = pytest.mark.skipif(not os.environ.get("EDGELLM_TEST_SLOW"), reason="set EDGELLM_TEST_SLOW=1")
 WORD, DIGIT = {"type": "string", "maxLength": 20}, {"type": "integer", "minimum": 0, "maximum": 9}

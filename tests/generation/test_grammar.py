@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import regex
 import tiny
-from llguidance import LLMatcher
 from sessions import emulated
 from tokenizers import decoders
 from transformers import AutoTokenizer
@@ -19,6 +18,7 @@ from edgellm.runtime.sampling import Sampling, pick
 
 from .test_drafters import SLOW, compiled
 
+LLMatcher = pytest.importorskip("llguidance").LLMatcher
 TOKENIZER, STOP = tiny.tokenizer(), 0  # the stop token is "!"
 PATTERN = "([&'(]{1,4}[0-9]){3,5}"  # its brackets hold the tokens 5, 6 and 7
 

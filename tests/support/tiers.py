@@ -35,3 +35,6 @@ LONG = (
     "test_vision.py::test_qwen_vl_exports",
     "test_vision.py::test_speculation_keeps_the_tokens",
 )
+
+# These have no GPU case, and import packages that a board need not have. `pytest -m gpu` does not collect them.
+NOT_ON_A_GPU = ("server", "test_constraint.py", "test_docs_commands.py", "test_install.py", "test_structure.py")
