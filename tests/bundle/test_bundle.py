@@ -149,7 +149,7 @@ def test_one_wrong_bit_in_any_weight_is_refused_by_name(tmp_path):
         ("ir.json", '"eps":1e-06', '"eps":1e-07'),
         ("manifest.json", '"context": 96', '"context": 97'),
         ("manifest.json", '"kernels": "auto"', '"kernels": ["auto"]'),
-        ("manifest.json", '"edgellm_format": 3', '"edgellm_format": "3"'),
+        ("manifest.json", f'"edgellm_format": {FORMAT}', f'"edgellm_format": "{FORMAT}"'),
     ],
 )
 def test_a_description_that_parses_but_has_changed_is_refused(copy, name, old, new):
