@@ -193,7 +193,7 @@ def test_a_full_gpu_is_told_what_the_model_needs(compiled, monkeypatch):
 
 
 def test_results_that_are_not_finite_are_refused(compiled):
-    model = type(compiled(FULL))(compiled(FULL).bundle, "cpu")
+    model = compiled.__wrapped__(FULL)  # a bundle of its own, since the reference runs on the bundle's arrays
     machine = model.start().machine
     machine.device.upload(machine.inputs["embeddings.LayerNorm.bias"], np.float32([np.inf]))
     with pytest.raises(NotFiniteError, match="embeddings are not finite"):
