@@ -3,14 +3,13 @@
     python benchmarks/conversations.py export DIR [MODEL...]     # bundles with random weights, side by side
     python benchmarks/conversations.py measure DIR [MODEL...]    # prints a JSON line for each, in milliseconds
 
-With `--llama-cpp FOLDER`, which holds llama-bench and llama-batched-bench, each line also has llama.cpp's times, and
-the cases in which edgellm is behind it. Each model has a process of its own. Every prompt is new, so a prefix is reused
-only where a case continues its own.
+With `--llama-cpp FOLDER`, which holds llama-bench and llama-batched-bench, `export` also writes 41 GB of GGUF files.
+Each line then has llama.cpp's times too, and the cases in which edgellm is behind it. Each model has a process of its
+own. Every prompt is new, so a prefix is reused only where a case continues its own.
 """
 
 import argparse
 import json
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -44,9 +43,11 @@ MODELS: dict[str, tuple[str, dict[str, Any], list[str]]] = {
         {"quantize": "nvfp4", "vision": False, "max_batch": 2},
         ["prefill", "next_turn", "streams", "gap"],
     ),
+    "qwen3-8b-int4-ngram": ("qwen3-8b", INT4 | {"draft": "ngram", "speculate": 3}, ["rounds"]),
+    "qwen3.5-27b-nvfp4-mtp": ("qwen3.5-27b", {"quantize": "nvfp4", "vision": False, "speculate": 3}, ["rounds"]),
 }
 PROMPTS = [32, 512, 2048]
-GREEDY = {"temperature": 0, "stop_tokens": []}
+GREEDY = {"temperature": 0, "stop_tokens": [], "speculate": 0}
 random = np.random.default_rng(0)
 
 
@@ -76,7 +77,7 @@ def prefill(model: Any) -> dict[str, float]:
 
 def first_calls(model: Any) -> dict[str, float]:
     """The worst ratio of a length's first call after `load` to its second."""
-    lengths = (10, 50, 100, 150, 250, 300, 500)
+    lengths = (10, 30, 50, 100, 150, 250, 300, 500)
     return {
         "first_over_second": round(
             max(first_token(model, prompt(n)) / first_token(model, prompt(n)) for n in lengths), 2
@@ -118,6 +119,13 @@ def settings(model: Any) -> dict[str, float]:
     return {name: milliseconds(lambda asked=asked: step(model, **asked), 3) for name, asked in cases.items()}
 
 
+def rounds(model: Any) -> dict[str, float]:
+    """Three drafts, and the step that verifies them with the last token, on the GPU's clock."""
+    stats = [model.generate(prompt(512), 64, **GREEDY | {"speculate": 3}).stats for _ in range(4)][1:]
+    times = {name: median(getattr(s, f"{name}_seconds") / s.rounds for s in stats) for name in ("draft", "verify")}
+    return {name: round(1e3 * seconds, 4) for name, seconds in times.items()}
+
+
 def gap(model: Any) -> dict[str, float]:
     """The longest wait of a stream while another thread's long prompt arrives, and that prompt's slowest chunk."""
 
@@ -155,15 +163,25 @@ def measure(folder: Path, name: str) -> dict[str, Any]:
     return found
 
 
+def peer_file(folder: Path, name: str) -> Path | None:
+    """None for a shape that llama.cpp is not set up for here."""
+    shape, _, cases = MODELS[name]
+    known = json.loads((SHAPES / shape / "config.json").read_text())["model_type"] in llama_peer.ARCHITECTURES
+    return folder / f"{name}.gguf" if known and "prefill" in cases else None
+
+
+def export_peer(folder: Path, name: str) -> None:
+    """Q4_0 stands against INT4."""
+    shape, options, _ = MODELS[name]
+    if file := peer_file(folder, name):
+        config = json.loads((SHAPES / shape / "config.json").read_text())
+        llama_peer.write_gguf(config, "Q4_0" if "quantize" in options else "BF16", file)
+
+
 def beside_llama_cpp(programs: Path, folder: Path, ours: dict[str, Any]) -> dict[str, Any]:
-    """Nothing for a shape that the peer is not set up for. Q4_0 stands against INT4."""
-    shape, options, cases = MODELS[ours["model"]]
-    config = json.loads((SHAPES / shape / "config.json").read_text())
-    if config["model_type"] not in llama_peer.ARCHITECTURES or "prefill" not in cases:
+    if not (file := peer_file(folder, ours["model"])):
         return {}
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        llama_peer.write_gguf(config, "Q4_0" if "quantize" in options else "BF16", file := Path(scratch) / "model.gguf")
-        theirs = llama_peer.measure(programs, file, PROMPTS, [n for n in (8, 32) if f"rows_{n}" in ours])
+    theirs = llama_peer.measure(programs, file, PROMPTS, [n for n in (8, 32) if f"rows_{n}" in ours])
     return {"llama_cpp": theirs, "behind": [case for case in theirs if ours[case] > theirs[case]]}
 
 
@@ -175,8 +193,11 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER")
     given = parser.parse_args()
     if given.verb == "export":
-        with ProcessPoolExecutor(len(given.models)) as pool:
-            list(pool.map(export, [given.folder] * len(given.models), given.models))
+        given.folder.mkdir(parents=True, exist_ok=True)
+        with ProcessPoolExecutor() as pool:
+            writers = [export, export_peer] if given.llama_cpp else [export]
+            for job in [pool.submit(write, given.folder, name) for write in writers for name in given.models]:
+                job.result()
         return
     for name in given.models:
         with ProcessPoolExecutor(1) as pool:

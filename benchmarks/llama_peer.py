@@ -91,9 +91,8 @@ def measure(programs: Path, model: Path, prompts: list[int], rows: list[int]) ->
 
     (decode,) = run("llama-bench", f"-fa 1 -o jsonl -p 0 -n {NEW_TOKENS} -d {CONTEXT}")
     found = {"decode": median(decode["samples_ns"]) / 1e6 / NEW_TOKENS}
-    for length in prompts:
-        (prefill,) = run("llama-bench", f"-fa 1 -o jsonl -p {length} -n 0")
-        found[f"prefill_{length}"] = median(prefill["samples_ns"]) / 1e6
+    for prefill in run("llama-bench", f"-fa 1 -o jsonl -p {','.join(map(str, prompts))} -n 0"):
+        found[f"prefill_{prefill['n_prompt']}"] = median(prefill["samples_ns"]) / 1e6
     for count in rows:
         flags = f"-c {count * 2 * CONTEXT} -npp {CONTEXT} -ntg {NEW_TOKENS} -npl {count}"
         (batch,) = run("llama-batched-bench", f"-fa on --output-format jsonl {flags}")

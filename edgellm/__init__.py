@@ -131,6 +131,7 @@ def load(
         from edgellm.api.modules.stored import load_module
 
         loaded = load_module(bundle, device, freeze)
+        loaded.start()
     elif freeze:
         raise EdgeLLMError(f"freeze is for plain modules, and {bundle.path} is not one. Leave it out.")
     else:
@@ -141,7 +142,7 @@ def load(
         if prefix_cache is not None:
             check_flag("prefix_cache", prefix_cache)
             loaded.manifest = replace(loaded.manifest, prefix_cache=prefix_cache)
-    loaded.start()
+        loaded.start(warm_up=True)
     return loaded
 
 

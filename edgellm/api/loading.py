@@ -35,12 +35,12 @@ def check_device(device: str) -> None:
         require_gpu(USE_CPU)
 
 
-def load_language_model(path: Path, device: str) -> Model:
+def load_language_model(path: Path, device: str, warm_up: bool = False) -> Model:
     bundle = Bundle(user_path(path).resolve())
     if bundle.manifest.signature:
         raise EdgeLLMError(f"{path} holds a plain module, not a language model. Call it from Python with edgellm.load.")
     model = model_of(bundle, device)
-    model.start()
+    model.start(warm_up)
     return model
 
 

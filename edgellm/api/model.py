@@ -29,6 +29,7 @@ from edgellm.generation.request import Conditioning, Request
 from edgellm.generation.runner import Runner
 from edgellm.generation.session import LOOKAHEAD, Session
 from edgellm.generation.traits import Traits
+from edgellm.generation.warm_up import capture_graphs
 from edgellm.passes.memory import amount, snapshot_sizes
 from edgellm.passes.plan import Plan
 from edgellm.runtime.gpu.device import Device
@@ -145,11 +146,14 @@ class Model:
         """The checkpoint's transformers tokenizer, or None."""
         return load_tokenizer(self.bundle)
 
-    def start(self) -> Session:
-        """Put the model on its device, if it is not there yet."""
+    def start(self, warm_up: bool = False) -> Session:
+        """Put the model on its device, if it is not there yet. With `warm_up`, no length of prompt then has to wait."""
         with self._starting:
             if self._session is None or self._session.closed:
-                self._session = self._open()
+                session = self._open()
+                if warm_up and type(self) is Model:  # the other kinds' requests need more than tokens
+                    capture_graphs(session)
+                self._session = session
             return self._session
 
     @contextmanager

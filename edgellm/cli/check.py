@@ -1,6 +1,6 @@
 """`edgellm check`."""
 
-from edgellm.base.options import PREFILL_CHUNK, Options
+from edgellm.base.options import PREFILL_CHUNK
 from edgellm.cli import flags
 from edgellm.cli.output import emit, progress, size, summary
 
@@ -27,24 +27,7 @@ def check(
     draft: flags.Draft = None,
 ) -> None:
     """Say from the config alone whether a model compiles and fits."""
-    options = Options(
-        dtype,
-        max_context,
-        max_batch,
-        kernels,
-        prefill_chunk=prefill_chunk,
-        memory=memory,
-        trust_remote_code=trust_remote_code,
-        quantize=quantize,
-        quantize_head=quantize_head,
-        activations=activations,
-        kv_cache=kv_cache,
-        speculate=speculate,
-        vision=vision,
-        max_image_tokens=max_image_tokens,
-        prefix_cache=prefix_cache,
-        draft=draft,
-    )
+    options = flags.options_among(locals())
     with progress() as tell:
         from edgellm.api.pipeline import analyse
         from edgellm.frontend.families.choice import open_source

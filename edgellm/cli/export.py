@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from edgellm.base.options import PREFILL_CHUNK, Options
+from edgellm.base.options import PREFILL_CHUNK
 from edgellm.cli import flags
 from edgellm.cli.output import emit, progress, summary
 
@@ -37,26 +37,7 @@ def export(
     draft: flags.Draft = None,
 ) -> None:
     """Compile a model, and write it as a bundle."""
-    options = Options(
-        dtype,
-        max_context,
-        max_batch,
-        kernels,
-        link,
-        random_weights,
-        prefill_chunk,
-        memory,
-        trust_remote_code,
-        quantize,
-        quantize_head,
-        activations,
-        kv_cache,
-        speculate,
-        vision=vision,
-        max_image_tokens=max_image_tokens,
-        prefix_cache=prefix_cache,
-        draft=draft,
-    )
+    options = flags.options_among(locals())
     with progress() as tell:
         from edgellm.lowering.destination import find_destination
         from edgellm.tools.describe import describe

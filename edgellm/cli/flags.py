@@ -1,9 +1,13 @@
 """The arguments and flags that several commands take."""
 
+from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
+
+from edgellm.base.options import Options
 
 Source = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder: a checkpoint or a LoRA adapter.")]
 BundleOrSource = Annotated[str, Argument(metavar="DIR|MODEL", help="A bundle, or a model to compile first.")]
@@ -33,3 +37,8 @@ Temperature = Annotated[float | None, Option(help="0 is greedy. Sampling default
 Device = Annotated[str, Option(help="cuda, or cpu to run the same IR on the reference.")]
 Json = Annotated[bool, Option("--json", help="Print the report as JSON.")]
 PrefixCache = Annotated[bool, Option(help="Reuse the state of earlier prompts. Recurrent state then needs snapshots.")]
+
+
+def options_among(arguments: Mapping[str, Any]) -> Options:
+    """From those of a command's arguments that have an option's name."""
+    return Options(**{field.name: arguments[field.name] for field in fields(Options) if field.name in arguments})

@@ -57,24 +57,12 @@ def run(
     regex: Annotated[str | None, Option(help="Answer with text that matches this.")] = None,
 ) -> None:
     """Answer a prompt, or hold a chat."""
-    options = Options(
-        dtype,
-        max_context,
-        kernels=kernels,
-        trust_remote_code=trust_remote_code,
-        quantize=quantize,
-        quantize_head=quantize_head,
-        activations=activations,
-        kv_cache=kv_cache,
-        speculate=speculate,
-        max_image_tokens=max_image_tokens,
-        draft=draft,
-    )
+    options = flags.options_among(locals())
     prompt = given_text(prompt, prompt_file)
     shown = _image_parts(image, raw) if image else []
     variables = None if chat_template_kwargs is None else _template_kwargs(chat_template_kwargs, raw)
     structure = _structure(json_schema, regex)
-    loaded = open_model(model, target, options, device, vision=bool(shown))
+    loaded = open_model(model, target, options, device, vision=bool(shown), warm_up=prompt is None)
     settings: dict[str, Any] = {
         **{"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p},
         **{"repetition_penalty": repetition_penalty, "seed": seed, "stop": stop, "raw": raw},
@@ -140,7 +128,9 @@ def is_compiled(name: str, target: str, options: Options) -> bool:
     return found
 
 
-def open_model(name: str, target: str, options: Options, device: str, vision: bool = False) -> Model:
+def open_model(
+    name: str, target: str, options: Options, device: str, vision: bool = False, warm_up: bool = False
+) -> Model:
     with progress() as tell:
         from edgellm.api.loading import check_device, compile_model, load_language_model
         from edgellm.lowering.destination import find_destination
@@ -148,9 +138,9 @@ def open_model(name: str, target: str, options: Options, device: str, vision: bo
         check_device(device)
         if is_compiled(name, target, options):
             tell("Loading")
-            return load_language_model(Path(name), device)
+            return load_language_model(Path(name), device, warm_up)
         options = replace(options, vision=True) if vision else options
         model = compile_model(name, find_destination(target, None, device), options, tell)
         tell("Loading")
-        model.start()
+        model.start(warm_up)
         return model

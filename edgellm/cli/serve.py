@@ -49,21 +49,7 @@ def serve(
     max_image_tokens: flags.MaxImageTokens = None,
 ) -> None:
     """Serve models through OpenAI's and Anthropic's APIs."""
-    options = Options(
-        dtype,
-        max_context,
-        max_batch,
-        kernels,
-        trust_remote_code=trust_remote_code,
-        quantize=quantize,
-        quantize_head=quantize_head,
-        activations=activations,
-        kv_cache=kv_cache,
-        speculate=speculate,
-        vision=vision,
-        max_image_tokens=max_image_tokens,
-        draft=draft,
-    )
+    options = flags.options_among(locals())
     allowed = ServerOptions(
         os.environ.get(KEY_VARIABLE) if api_key is None else api_key,
         allow_origin or (),
@@ -84,7 +70,9 @@ def serve(
 
     with process.bind(host, port) as listener:
         loaded = {
-            own: open_model(source, *(("auto", Options()) if source in bundles else (target, options)), device)
+            own: open_model(
+                source, *(("auto", Options()) if source in bundles else (target, options)), device, warm_up=True
+            )
             for own, source in sources.items()
         }
         process.run(loaded, listener, allowed)

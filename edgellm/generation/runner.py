@@ -22,6 +22,7 @@ from edgellm.generation.state import SlotState
 from edgellm.generation.steps import Admit, Decode, Prefill, Step
 from edgellm.generation.traits import Traits
 from edgellm.ir.sizes import round_up
+from edgellm.passes.short_prefill import SHORT_PREFILL
 from edgellm.passes.specialise import SCORED_TOKENS, batch_bucket
 from edgellm.runtime.machine import Cursor, Machine, Observer
 from edgellm.runtime.sampling import Pick
@@ -173,6 +174,10 @@ class Runner:
 
         self.device.replay(("decode", rows), work)
 
+    def chunk_program(self, tokens: int) -> str:
+        short = self.machine.programs.get(SHORT_PREFILL)
+        return SHORT_PREFILL if short and tokens <= short.largest["tokens"] else self.prefill_program
+
     def run_chunk(self, step: Prefill, length: int, observe: Observer | None = None) -> None:
         """Leaves the chunk's hidden states in `chunk_hidden`. `length` is that of the whole text being fed."""
         request, tokens = step.request, step.request.tokens[step.start : step.end]
@@ -181,7 +186,7 @@ class Runner:
         given |= {name: request.conditioning.row_inputs.get(name, 0) for name in self._row_inputs}
         self.upload({name: np.array([value], np.int32) for name, value in given.items()})
         self.upload({"tokens": np.array(tokens + tokens[-1:] * (step.padded - len(tokens)), np.int32), **arrays})
-        run = partial(self.machine.run, self.prefill_program, {"tokens": step.padded}, self.chunk_hidden)
+        run = partial(self.machine.run, self.chunk_program(step.padded), {"tokens": step.padded}, self.chunk_hidden)
         if observe:
             run(observe)
         else:

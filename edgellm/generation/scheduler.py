@@ -78,8 +78,7 @@ class Scheduler:
         if not self.policy:
             return self._decode(rows, most, 0)
         drafts = self._drafts(self.policy, rows, most)
-        on_host = self.policy.drafter.on_host or any(request.grammar for request in rows)
-        if most and (drafts != most - 1 or (drafts and on_host)):
+        if most and (drafts != most - 1 or (drafts and self.policy.needs_host(rows))):
             return None  # the host needs the tokens first
         return self._decode(rows, most, drafts)
 

@@ -53,7 +53,7 @@ Step = Admit | Prefill | Decode
 
 def padded_length(tokens: int) -> int:
     """Prefill runs at few lengths, since each needs its own CUDA graph and, on TensorRT-RTX, its own kernels."""
-    return round_up(tokens, SHORTEST_PREFILL if tokens <= SHORTEST_PREFILL else 64 if tokens <= 256 else 128)
+    return round_up(tokens, SHORTEST_PREFILL if tokens <= 32 else 64 if tokens <= 256 else 128)
 
 
 def fit_chunk(start: int, wanted: int, chunk: int, context: int, stepwise: int = 0) -> tuple[int, int]:

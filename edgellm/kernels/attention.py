@@ -9,8 +9,8 @@ from itertools import product
 from edgellm.base.targets import Target
 from edgellm.ir import DType, Node, Size, Value
 from edgellm.ir.sizes import apply, ceil_div, evaluate, round_up
-from edgellm.kernels.gemm import MAX_ROWS
 from edgellm.kernels.launch import Blocks, Define, Kernel, Launch, View
+from edgellm.kernels.matmul import GEMV_ROWS
 
 MAX_HEAD_SIZE = 512
 MAX_PREPARED_RATIO = 8  # past this, preparing the queries in every block costs more than a kernel of its own
@@ -81,7 +81,7 @@ def attention_launch(
     if any(size % (16 if fp8 else 8) or size > MAX_HEAD_SIZE for size in (key_size, value_size)):
         return None
     ratio, vector = q.dim(2) // kv_heads, 16 // q.dtype.itemsize
-    decode = isinstance(tokens, int) and tokens <= MAX_ROWS
+    decode = isinstance(tokens, int) and tokens <= GEMV_ROWS
     by_values = (8 if value_size >= 128 else 4, 2) if decode else (ceil_div(value_size, 256),)
     by_rows = (1,) if decode else (4, 2, 1)
     key_stride = round_up(key_size, 2 * vector) + vector
@@ -137,7 +137,7 @@ def attention_launch(
     records: Size
     counters: Size
     if decode:
-        wanted = max(1, resident * target.multiprocessors // (teams * ceil_div(sequences, 2)))
+        wanted = max(1, resident * target.multiprocessors // (teams * sequences))
         splits = min(wanted, ceil_div(reach, tile))
         groups = ceil_div(splits, JOIN_GROUP)
         records, counters = batch * tokens * teams * (splits + groups), batch * teams * tokens * (groups + 1)

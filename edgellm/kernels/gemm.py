@@ -1,130 +1,104 @@
-"""Launches of gemv.cu and grouped_gemm.cu."""
+"""The launch of gemm.cu."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from math import gcd
+from typing import NamedTuple
 
-from edgellm.base.targets import Target
+from edgellm.base.targets import KIB, Target
 from edgellm.ir import DType, Size
-from edgellm.ir.sizes import ceil_div, round_up
-from edgellm.kernels.launch import Blocks, Define, Kernel, Launch
+from edgellm.ir.sizes import apply, ceil_div
+from edgellm.kernels.launch import Blocks, Kernel, Launch
+from edgellm.kernels.matmul import FEW_ROWS, Matmul
 
-MAX_ROWS = 8
-NORMS = (None, "rms_norm", "layer_norm")  # in the order of the kernel's enums
-ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "softcap")
-WARPS = 8
-STATIC_SHARED = 9 * 1024  # an upper bound
-STAGING_BUDGET = 48 * 1024  # past this, x is read where it lies unless it needs a norm
-LATENCY_BOUND_BYTES = 96 * 1024  # of a matrix for each SM, up to which latency counts for more than bandwidth
+STATIC_SHARED = 4 * KIB  # an upper bound, with what the driver adds
+AMPLE_SHARED = 160 * KIB  # which the largest tile needs
+TILES, MAX_STAGES = 2, 4
+MAX_PARTS, PART_STEPS = 8, 2  # a tile is cut along K into no more parts, of no fewer steps
 
 
-@dataclass(frozen=True)
-class Gemm:
-    """A GEMM or a GEMV, with the norm before it and its epilogue."""
+class Layout(NamedTuple):
+    """gemm_stages.cuh explains these."""
 
-    dtype: DType
-    out_dtype: DType
-    rows: Size
-    max_rows: int
-    inner: int
-    outputs: int
-    weight_rows: int
-    bias: bool = False
-    residual: bool = False
-    norm: str | None = None
-    eps: float = 0.0
-    gain: DType | None = None
-    shift: DType | None = None
-    activation: str | None = None
-    cap: float = 1.0
-    gated: tuple[int, int] | None = None  # the first rows of the activated half and of the other
-    chosen: int = 0  # experts for each row; 0 for one shared matrix
-    choices_per_input: int = 1
+    rows: int
+    fewest_rows: int  # a tile with few of its rows is multiplied as a narrower one, down to this
+    warps: int
+    split: int
+    resident: int
 
-    def defines(self) -> dict[str, Define]:
-        gate_row, up_row = self.gated or (0, 0)
-        return {
-            "DTYPE": self.dtype,
-            "OUT_DTYPE": self.out_dtype,
-            "ROWS": 1 if self.chosen else self.max_rows,
-            "K": self.inner,
-            "N": self.outputs,
-            "WEIGHT_ROWS": self.weight_rows,
-            "NORM": NORMS.index(self.norm),
-            "EPS": float(self.eps),
-            "GAIN_DTYPE": self.gain,
-            "SHIFT_DTYPE": self.shift,
-            "BIAS": self.bias,
-            "RESIDUAL": self.residual,
-            "ACTIVATION": ACTIVATIONS.index(self.activation),
-            "CAP": float(self.cap),
-            "GATED": self.gated is not None,
-            "GATE_ROW": gate_row,
-            "UP_ROW": up_row,
-            "CHOSEN": self.chosen,
-            "CHOICES_PER_INPUT": self.choices_per_input,
-        }
-
-    def launch(self, kernel: Kernel, groups: int, blocks: int) -> Launch:
-        """Deals `groups` of tiles evenly over no more than `blocks`."""
-        across = Blocks(groups, ceil_div(groups * max(1, self.chosen), blocks))
-        if self.chosen:
-            return Launch(kernel, (across, Blocks(self.rows * self.chosen)), (1,))
-        return Launch(kernel, (across,), (self.rows,))
+    @property
+    def height(self) -> int:
+        return self.warps // self.split * TILES * 16
 
 
-def has_aligned_rows(inner: int, dtype: DType) -> bool:
-    return inner * dtype.itemsize % 16 == 0
+def tile_rows(dtype: DType, max_rows: int) -> int:
+    """For experts, and for up to FEW_ROWS."""
+    return 32 if dtype is DType.F32 or max_rows <= 32 else FEW_ROWS
 
 
-def staging(gemm: Gemm, skew: int = 64) -> tuple[int, int]:
-    """The stride in elements of x in shared memory, `skew` bytes past the banks' period, and the bytes in all."""
-    stride = round_up(gemm.inner * gemm.dtype.itemsize, 128) + skew
-    affine = sum(gemm.inner * dtype.itemsize for dtype in (gemm.gain, gemm.shift) if dtype)
-    return stride // gemm.dtype.itemsize, stride * (1 if gemm.chosen else gemm.max_rows) + affine
+def choose_layout(m: Matmul, target: Target) -> Layout:
+    rows = tile_rows(m.dtype, m.max_rows)
+    if m.chosen:  # many short tiles, of which each hides the start and the end of the others
+        return Layout(rows, 16, 4, 1, 3)
+    if m.max_rows <= FEW_ROWS or not m.storage.format or m.dtype is DType.F32:
+        return Layout(rows, 32, 8, 2, 2 if rows == 32 else 1)
+    # Each unpacked weight serves 128 rows. The taller tile is the faster, unless there are too few of them.
+    tall = Layout(128, 128, 8, 1, 1)
+    waves = _across(m, tall) * ceil_div(m.max_rows, tall.rows) / target.multiprocessors
+    enough = waves >= 1 or (waves > 0.5 and m.inner > 4096)
+    return tall if enough and target.shared_memory >= AMPLE_SHARED else tall._replace(split=2)
 
 
-def fits_norm(gemm: Gemm, target: Target) -> bool:
-    return staging(gemm)[1] + STATIC_SHARED <= target.shared_memory
+def gemm_launch(m: Matmul, target: Target, sorted_tiles: Size = 0) -> Launch:
+    """Experts come with the number of tiles that sort_choices.cu lists."""
+    layout = choose_layout(m, target)
+    kernel = _kernel(m, layout, target)
+    if m.chosen:
+        return Launch(kernel, (Blocks(sorted_tiles * _across(m, layout)),), (0, 0), scratch=1, counters=1)
+
+    wave = kernel.resident * target.multiprocessors
+    tiles = apply("floordiv", m.rows + layout.rows - 1, layout.rows) * _across(m, layout)
+    whole = apply("floordiv", tiles - 1, wave) * wave
+    parts = max(1, min(MAX_PARTS, ceil_div(m.inner, _depth(m)) // PART_STEPS))
+    # The last wave's tiles are cut into equal parts, or across their borders if an eighth of the GPU would be idle.
+    left = tiles - whole
+    idle = wave - left * apply("floordiv", wave, left)
+    across_borders = apply("min", 1, apply("floordiv", 8 * idle, wave))
+    sharers = apply("min", left * parts, wave - idle * (1 - across_borders))
+    most = min(wave, ceil_div(m.max_rows, layout.rows) * _across(m, layout) * parts)
+    scratch = 2 * most * layout.rows * layout.height * 4 if parts > 1 else 1
+    return Launch(kernel, (Blocks(whole + sharers),), (m.rows, whole), scratch=scratch, counters=most)
 
 
-def gemv_layout(gemm: Gemm, steps: int, split: int, in_flight: int, skew: int = 64) -> tuple[int, dict[str, Define]]:
-    """The bytes of shared memory, and the constants, with which `split` warps share a tile's `steps` along K."""
-    stride, shared = staging(gemm, skew)
-    if gemm.norm is None and shared > STAGING_BUDGET:
-        stride = shared = 0
-    batches = ceil_div(steps, split * in_flight)
-    return shared, {"SPLIT": split, "UNROLL": ceil_div(steps, split * batches), "STAGED_STRIDE": stride}
+def _across(m: Matmul, layout: Layout) -> int:
+    return ceil_div(m.outputs, layout.height // 2 if m.gated else layout.height)
 
 
-def gemv_launch(gemm: Gemm, target: Target) -> Launch:
-    steps = ceil_div(gemm.inner * gemm.dtype.itemsize, 64)  # loads that one lane would make for a whole tile
-    small = gemm.weight_rows * gemm.inner * gemm.dtype.itemsize <= LATENCY_BOUND_BYTES * target.multiprocessors
-    in_flight = (12 if small else 8) // (2 if gemm.gated else 1)
-    tiles = ceil_div(gemm.outputs, 8)
-    # Short matrices need every warp on one tile to fill the GPU. Tall ones save on reductions with fewer.
-    split = WARPS if tiles < 512 else next((n for n in (2, 4) if steps <= n * in_flight), WARPS)
-    shared, layout = gemv_layout(gemm, steps, split, in_flight)
-    kernel = Kernel.of("gemv", 32 * WARPS, shared, SWIZZLED=False, **gemm.defines(), **layout)
-    groups, sms = ceil_div(tiles, WARPS // split), target.multiprocessors
-    # Of the numbers of blocks that leave L1 its room, the one whose last wave is fullest.
-    choices = [n for n in (3, 4) if n * kernel.shared <= 3 * STAGING_BUDGET] or [2]
-    resident = min(choices, key=lambda n: round_up(groups * max(1, gemm.chosen), n * sms))
-    return gemm.launch(kernel.blocks_per_sm(resident), groups, resident * sms)
+def _depth(m: Matmul) -> int:
+    """The weights of a row in one step."""
+    return m.run * (4 if m.storage.format else 8)
 
 
-def grouped_gemm_launch(gemm: Gemm, experts: int, target: Target) -> Launch | None:
-    """None if the list of choices would not fit in shared memory."""
-    shared = 4 * gemm.max_rows * gemm.chosen
-    if shared + 16 > target.shared_memory:
-        return None
-    kernel = Kernel.of(
-        "grouped_gemm",
-        128,
-        shared,
-        DTYPE=gemm.dtype,
-        K=gemm.inner,
-        N=gemm.outputs,
-        CHOICES_PER_INPUT=gemm.choices_per_input,
-    )
-    return Launch(kernel, (Blocks(gemm.outputs, 64), Blocks(experts)), (gemm.rows * gemm.chosen,))
+def _kernel(m: Matmul, layout: Layout, target: Target) -> Kernel:
+    depth, group, size = _depth(m), m.storage.group, m.dtype.itemsize
+    unit = gcd(max(group, m.run), depth) if group else depth
+    span_units = 16 if depth > 2 * unit and target.shared_memory >= AMPLE_SHARED else 8
+    stage = layout.height * depth * m.bits // 8 + layout.rows * depth * size
+    scales = 2 * span_units * (layout.height + 8) * 2 * size if group else 0
+    resident = max(1, min(layout.resident, target.shared_memory // (2 * stage + scales + STATIC_SHARED)))
+    stages = min(MAX_STAGES, (target.shared_memory // resident - scales - STATIC_SHARED) // stage)
+    return Kernel.of(
+        "gemm",
+        32 * layout.warps,
+        max(stages * stage + scales, 4 * layout.rows * (layout.height + 4)),  # the sums take the stages' place
+        **m.defines(),
+        ROWS=layout.rows,
+        FEWEST_ROWS=layout.fewest_rows,
+        TILES=TILES,
+        SPLIT=layout.split,
+        DEPTH=depth,
+        UNIT=unit,
+        SPAN_UNITS=span_units,
+        STAGES=stages,
+        RESIDENT=layout.resident,
+    ).blocks_per_sm(resident)

@@ -42,6 +42,11 @@ class Kernel:
         return "\n".join([*lines, f"#define ENTRY {self.entry}", f'#include "{self.name}.cu"\n'])
 
 
+def block_size(threads: int) -> int:
+    """The least with that many which `block_reduce` takes, or else the most that a block can have."""
+    return min(1024, max(32, 1 << (threads - 1).bit_length()))
+
+
 class Blocks(NamedTuple):
     """One axis of a grid: enough blocks for `work`, at `each` a block."""
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -18,12 +18,21 @@ class Scope:
     graph: Graph
     target: Target
     uses: Counter[Value]
+    read_by_engines: set[Value] = field(default_factory=set)  # by the later nodes that no kernel took
 
     def sole(self, value: Value) -> Value:
         """`value` before the reshapes and float casts that led to it, as far as nothing else uses them."""
         while value.op in ("reshape", "cast") and value.node[0].dtype.is_float and self.uses[value.node[0]] == 1:
             value = value.node[0]
         return value
+
+    def summands(self, value: Value) -> list[tuple[Value, Value | None]]:
+        """As `sole`, with the residual if one is added. The residual comes first, so it does not wait for the rest."""
+        value = self.sole(value)
+        if value.op != "add" or value.node[0].type != value.node[1].type:
+            return [(value, None)]
+        a, b = sorted(value.node.inputs, key=lambda v: self.graph.nodes.index(v.node) if v.producer else -1)
+        return [(self.sole(b), a)] if self.uses[b] == 1 else []
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,23 @@ class Fusion:
     operands: list[Value | None]
     outputs: list[Value]
     launch: Launch
+
+
+def unshaped(value: Value) -> Value:
+    """The value whose memory this is: itself, unless it is a reshape."""
+    while value.op == "reshape":
+        value = value.node[0]
+    return value
+
+
+def routers(graph: Graph) -> set[Node]:
+    """The GEMMs whose scores choose experts."""
+    found, waiting = set[Node](), [node[2] for node in graph.nodes if node.op == "expert_linear"]
+    while waiting:
+        if (node := waiting.pop().producer) and node not in found:
+            found.add(node)
+            waiting += [] if node.op in ("linear", "expert_linear") else node.inputs
+    return {node for node in found if node.op == "linear"}
 
 
 def locate(value: Value, heads: int, size: int) -> tuple[Value, View]:

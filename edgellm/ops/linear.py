@@ -11,22 +11,14 @@ from typing import Any
 from edgellm.ir import Node, Value, evaluate, product
 from edgellm.ir.match import last_axis_slice, matches, scalar, uncast
 from edgellm.ir.ops import T, common_dtype, floats, require
-from edgellm.kernels.gemm import (
-    ACTIVATIONS,
-    MAX_ROWS,
-    NORMS,
-    Gemm,
-    fits_norm,
-    gemv_launch,
-    grouped_gemm_launch,
-    has_aligned_rows,
-)
-from edgellm.kernels.packed import packed_gemm_launch, packed_gemv_launch, takes_packed
-from edgellm.ops.fusion import Fusion, Scope
+from edgellm.kernels.gemm import gemm_launch
+from edgellm.kernels.gemv import fits_norm, gemv_launch
+from edgellm.kernels.matmul import ACTIVATIONS, GEMV_ROWS, NORMS, Matmul, Storage, is_bound_by_weights
+from edgellm.ops.fusion import Fusion, Scope, routers, unshaped
 from edgellm.ops.lazy_torch import Tensor, torch
 from edgellm.ops.record import FusedOp, define
 
-Epilogue = tuple[Value, dict[str, Any]]  # the GEMM's own output, and the fields of `Gemm` for what follows it
+Epilogue = tuple[Value, dict[str, Any]]  # the GEMM's own output, and the fields of `Matmul` for what follows it
 
 
 def type_rule(x: T, weight: T, bias: T | None) -> T:
@@ -44,13 +36,7 @@ def match_kernel(node: Node, scope: Scope) -> list[Fusion]:
     out = node.output
     if not out.dtype.is_float or node.op == "reshape":
         return []
-    value = scope.sole(out)
-    candidates: list[tuple[Value, Value | None]] = [(value, None)]
-    if value.op == "add" and value.node[0].type == value.node[1].type:
-        # The later operand is the GEMM; the other must not wait for it.
-        a, b = sorted(value.node.inputs, key=lambda v: scope.graph.nodes.index(v.node) if v.producer else -1)
-        candidates = [(scope.sole(b), a)] if scope.uses[b] == 1 else []
-    for result, residual in candidates:
+    for result, residual in scope.summands(out):
         core, fields = _gated(result, scope) or _activated(result, scope) or (result, {})
         if core.op in ("linear", "expert_linear"):
             return _fuse(core.node, out, residual, fields, scope)
@@ -89,44 +75,42 @@ def _half(value: Value) -> tuple[Value | None, tuple[int, int]]:
 
 
 def _fuse(node: Node, out: Value, residual: Value | None, fields: dict[str, Any], scope: Scope) -> list[Fusion]:
-    x, weight, target = node[0], node[1], scope.target
+    x, weight, packed = node[0], node[1], node[1].op == "dequantize"
     bias, experts = (None, node[2]) if node.op == "expert_linear" else (node.operands[2], None)
-    packed = weight.node if weight.op == "dequantize" else None
-    if not (takes_packed(packed) if packed else weight.role == "weight" and has_aligned_rows(weight.dim(-1), x.dtype)):
+    parts = weight.node.operands if packed else [weight, None, None, None]
+    rows = x.shape[0] if experts else product(x.shape[:-1])
+    sizes = (rows, evaluate(rows, scope.graph.largest), weight.dim(-1), weight.dim(-2), weight.dim(-2))
+    storage = Storage.of(weight.node) if packed else Storage()
+    matmul = replace(Matmul(x.dtype, out.dtype, *sizes, storage, bool(bias), bool(residual)), **fields)
+    if experts:
+        matmul = replace(matmul, chosen=experts.dim(1), choices_per_input=experts.dim(1) // x.dim(1))
+    if not matmul.has_whole_runs or any(part.role != "weight" for part in parts if part):
         return []
     if residual and (experts or residual.dtype is not x.dtype):
         return []
-    rows = x.shape[0] if experts else product(x.shape[:-1])
-    sizes = (rows, evaluate(rows, scope.graph.largest), weight.dim(-1), weight.dim(-2), weight.dim(-2))
-    gemm = replace(Gemm(x.dtype, out.dtype, *sizes, bias=bool(bias), residual=bool(residual)), **fields)
-    if experts:
-        gemm = replace(gemm, chosen=experts.dim(1), choices_per_input=experts.dim(1) // x.dim(1))
 
-    if gemm.max_rows <= MAX_ROWS:
-        gemm, x, affine = _with_norm(gemm, x, scope)
-        operands = [x, *(packed.operands if packed else [weight]), bias, *affine, residual, experts]
-        return [
-            Fusion(
-                node, operands, [out], packed_gemv_launch(gemm, packed, target) if packed else gemv_launch(gemm, target)
-            )
-        ]
-    if packed:
-        launch, operands = packed_gemm_launch(gemm, packed, target), [x, *packed.operands, bias, residual, experts]
-    else:
-        launch = grouped_gemm_launch(gemm, weight.dim(0), target) if experts and out is node.output else None
-        operands = list(node.operands)
-    return [Fusion(node, operands, [out], launch)] if launch else []
+    if matmul.max_rows <= GEMV_ROWS:
+        matmul, x, affine = _with_norm(matmul, x, scope)
+        return [Fusion(node, [x, *parts, bias, *affine, residual, experts], [out], gemv_launch(matmul, scope.target))]
+    tiles = node.inputs[3] if experts and len(node.inputs) > 3 else None
+    few = is_bound_by_weights(matmul.max_rows, matmul.inner)
+    if not (tiles if experts else packed or few or node in routers(scope.graph)):
+        return []
+    launch = gemm_launch(matmul, scope.target, tiles.shape[0] if tiles else 0)
+    return [Fusion(node, [x, *parts, bias, residual, experts, tiles], [out], launch)]
 
 
-def _with_norm(gemm: Gemm, x: Value, scope: Scope) -> tuple[Gemm, Value, list[Value | None]]:
-    """The GEMM, its input, and the norm's gain and shift, with the norm taken in if it can be."""
-    plain = x.op in NORMS and x.node[0].dtype is x.dtype and all(v.role == "weight" for v in x.node.inputs[1:])
-    if plain and not gemm.chosen:
-        gain, shift = (value and value.dtype for value in x.node.operands[1:])
-        normed = replace(gemm, norm=x.op, eps=x.node.attrs["eps"], gain=gain, shift=shift)
-        if fits_norm(normed, scope.target) and all(has_aligned_rows(gemm.inner, t) for t in (gain, shift) if t):
-            return normed, x.node[0], x.node.operands[1:]
-    return gemm, x, [None, None]
+def _with_norm(matmul: Matmul, x: Value, scope: Scope) -> tuple[Matmul, Value, list[Value | None]]:
+    """The matmul, its input, and the norm's gain and shift, with the norm taken in if it can be."""
+    normed = unshaped(x)
+    if normed.op in NORMS and normed.shape[-1] == x.shape[-1]:
+        norm = normed.node
+        gain, shift = (value and value.dtype for value in norm.operands[1:])
+        fused = replace(matmul, norm=norm.op, eps=norm.attrs["eps"], gain=gain, shift=shift)
+        plain = norm[0].dtype is x.dtype and all(value.role == "weight" for value in norm.inputs[1:])
+        if plain and fits_norm(fused, scope.target):
+            return fused, norm[0], norm.operands[1:]
+    return matmul, x, [None, None]
 
 
 define(FusedOp("linear", type_rule, reference, plain_form=None, match_kernel=match_kernel))

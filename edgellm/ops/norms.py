@@ -1,12 +1,19 @@
-"""RMSNorm and LayerNorm, over the last axis. The GEMV, attention and delta-rule kernels take them in."""
+"""RMSNorm and LayerNorm, over the last axis. The GEMV, attention and delta-rule kernels take them in.
+
+Between our GEMMs, a norm has a kernel of its own, with a gate or a residual after it.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
-from edgellm.ir import DType, Value
+from edgellm.ir import DType, Node, Value
+from edgellm.ir.match import matches
 from edgellm.ir.ops import T, floats, require
 from edgellm.ir.rewrite import Rewriter
+from edgellm.kernels.launch import View
+from edgellm.kernels.norm import MAX_WIDTH, norm_launch
+from edgellm.ops.fusion import Fusion, Scope, locate
 from edgellm.ops.lazy_torch import Tensor, torch, torch_dtype
 from edgellm.ops.record import FusedOp, define
 
@@ -42,5 +49,42 @@ def plain_layer_norm(b: Rewriter, x: Value, weight: Value | None, bias: Value | 
     return plain_rms_norm(b, b.sub(x, b.reduce("mean", x)), weight, bias, **attrs)
 
 
-define(FusedOp("rms_norm", type_rule, rms_norm, plain_rms_norm))
-define(FusedOp("layer_norm", type_rule, layer_norm, plain_layer_norm))
+def match_between(node: Node, scope: Scope) -> list[Fusion]:
+    """(norm(x) * silu(gate) + residual) * factor, of which all but the norm may be absent."""
+    out = node.output
+    if node.op == "reshape" or not out.dtype.is_float or out in scope.read_by_engines:
+        return []
+    scaled, factor = _scaled(out, scope)
+    for result, residual in scope.summands(scaled):
+        normed, gate = _gated(result, scope)
+        if normed.op not in ("rms_norm", "layer_norm") or any(
+            v.dtype is not out.dtype for v in (residual, factor) if v
+        ):
+            continue
+        norm, width = normed.node, normed.shape[-1]
+        if not isinstance(width, int) or width > MAX_WIDTH or any(v.role != "weight" for v in norm.inputs[1:]):
+            continue
+        heads = scope.sole(norm[0]).shape[-2:][0]  # the gate is usually a slice that has all of a token's heads
+        heads = heads if gate and isinstance(heads, int) and scope.sole(norm[0]).shape[-1] == width else 1
+        gate, view = locate(gate, heads, width) if gate else (None, View())
+        launch = norm_launch(norm, out.dtype, view, heads, residual is not None, factor is not None)
+        return [Fusion(norm, [*norm.operands, gate, residual, factor], [out], launch)]
+    return []
+
+
+def _scaled(value: Value, scope: Scope) -> tuple[Value, Value | None]:
+    for found in matches(("mul", "x", "factor"), value):
+        if found["factor"].role == "weight" and found["factor"].type.numel == 1 and scope.uses[found["x"]] == 1:
+            return found["x"], found["factor"]
+    return value, None
+
+
+def _gated(value: Value, scope: Scope) -> tuple[Value, Value | None]:
+    for found in matches(("mul", "x", ("silu", "gate")), value):
+        if found["x"].shape == found["gate"].shape and scope.uses[found["x"]] == 1:
+            return found["x"], found["gate"]
+    return value, None
+
+
+define(FusedOp("rms_norm", type_rule, rms_norm, plain_rms_norm, match_between=match_between))
+define(FusedOp("layer_norm", type_rule, layer_norm, plain_layer_norm, match_between=match_between))

@@ -44,6 +44,7 @@ class FusedOp:
     state: State | None = None
     torch_op: TorchOp | None = None  # None if only passes and ATen translations make the op
     summary: Callable[[Node], str] | None = None  # for `inspect`, if the op gives a layer its character
+    match_between: Matcher | None = None  # as `match_kernel`, for small work, and only between our own GEMMs
 
 
 FUSED: dict[str, FusedOp] = {}

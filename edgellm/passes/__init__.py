@@ -33,9 +33,11 @@ from edgellm.passes.query_scale import fuse_query_scale
 from edgellm.passes.rings import shrink_rings
 from edgellm.passes.rope import fuse_rope
 from edgellm.passes.scatters import pad_scatters
+from edgellm.passes.short_prefill import add_short_prefill
 from edgellm.passes.siblings import fuse_siblings
 from edgellm.passes.simplify import simplify
 from edgellm.passes.slots import index_slots
+from edgellm.passes.sort_experts import sort_experts
 from edgellm.passes.specialise import specialise
 
 Pass = Callable[[Module], int]  # changes the module, and says how many places matched
@@ -80,9 +82,10 @@ def plain_passes() -> list[Pass]:
 
 def target_passes(target: Target, kernels: str, link: str = "split", drafts: int = 0, slots: int = 1) -> list[Pass]:
     """These turn stored IR into programs for one GPU. They run again at load, so a bundle outlives its engines."""
-    chosen = [partial(choose_kernels, target=target)] if kernels == "auto" else []
+    chosen = _kernel_passes(target) if kernels == "auto" else []
     cut: list[Pass] = [inline_layers, partial(partition, plugins=True)] if link == "plugin" else [partition]
-    programs: list[Pass] = [partial(specialise, drafts=drafts), fold_empty, repair_ranges]
+    short: list[Pass] = [add_short_prefill] if chosen else []
+    programs: list[Pass] = [partial(specialise, drafts=drafts), *short, fold_empty, repair_ranges]
     networks: list[Pass] = [*cut, partial(pin_full_chunks, target=target), plan_profiles]
     return [
         *programs,
@@ -97,8 +100,12 @@ def target_passes(target: Target, kernels: str, link: str = "split", drafts: int
 
 def whole_network_passes(plugins_for: Target | None) -> list[Pass]:
     """These leave each graph as one network."""
-    chosen = [partial(choose_kernels, target=plugins_for)] if plugins_for else []
+    chosen = _kernel_passes(plugins_for) if plugins_for else []
     return [*chosen, decompose, pad_scatters, inline_layers, fold_empty]
+
+
+def _kernel_passes(target: Target) -> list[Pass]:
+    return [sort_experts, partial(choose_kernels, target=target)]
 
 
 def run_passes(module: Module, passes: Sequence[Pass]) -> list[PassReport]:

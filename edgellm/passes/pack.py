@@ -8,9 +8,10 @@ from typing import Literal
 from edgellm.ir import DType, Graph, Module, Node, TensorType, Value
 from edgellm.ir.packing import Packing
 from edgellm.ir.rewrite import Rewriter, rewrite
+from edgellm.ops.fusion import routers
 from edgellm.passes.scopes import layer_of
 
-Place = Literal["layer", "router", "outside"]
+Place = Literal["layer", "router", "outside", "shared"]  # the last is the model's own matrix, in its drafter
 Chooser = Callable[[Value, Place], Packing | None]
 GEMMS = ("linear", "expert_linear")
 
@@ -20,11 +21,13 @@ def part_name(weight: str, part: str) -> str:
 
 
 def pack_weights(module: Module, choose: Chooser) -> int:
-    return sum(_pack(graph, choose) for graph in module.graphs.values())
+    decoder = module.find("decoder")
+    own = {value.name for value in decoder.inputs} if decoder else set()
+    return sum(_pack(graph, choose, own if graph.role == "draft" else set()) for graph in module.graphs.values())
 
 
-def _pack(graph: Graph, choose: Chooser) -> int:
-    routers, added = _routers(graph), dict[str, Value]()
+def _pack(graph: Graph, choose: Chooser, shared: set[str]) -> int:
+    routing, added = routers(graph), dict[str, Value]()
 
     def weight(name: str, type: TensorType, part: str = "") -> Value:
         return added.setdefault(name, Value(type, name, "weight", kind="zero_points" if part == "zeros" else ""))
@@ -32,7 +35,8 @@ def _pack(graph: Graph, choose: Chooser) -> int:
     def rule(b: Rewriter, node: Node) -> Value | None:
         if node.op not in GEMMS or (matrix := node[1]).role != "weight":
             return None
-        packing = choose(matrix, "router" if node in routers else "layer" if layer_of(node) else "outside")
+        place: Place = "router" if node in routing else "layer" if layer_of(node) else "outside"
+        packing = choose(matrix, "shared" if matrix.name in shared else place)
         if packing is None:
             return None
         x, inner, by_expert = node[0], matrix.dim(-1), node.op == "expert_linear"
@@ -56,13 +60,3 @@ def _pack(graph: Graph, choose: Chooser) -> int:
     graph.inputs += added.values()
     graph.prune_inputs()
     return count
-
-
-def _routers(graph: Graph) -> set[Node]:
-    """The GEMMs whose scores choose experts."""
-    found, waiting = set[Node](), [node[2] for node in graph.nodes if node.op == "expert_linear"]
-    while waiting:
-        if (node := waiting.pop().producer) and node not in found:
-            found.add(node)
-            waiting += [] if node.op in GEMMS else node.inputs
-    return {node for node in found if node.op == "linear"}

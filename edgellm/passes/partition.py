@@ -13,6 +13,7 @@ from edgellm.ir.graph import ancestors
 from edgellm.ir.ops import updates
 from edgellm.ir.printer import fingerprint
 from edgellm.ir.rewrite import copy_nodes, outline, size_carriers
+from edgellm.ops.fusion import unshaped
 from edgellm.passes.inline import inline
 
 
@@ -59,7 +60,7 @@ class _Cutter:
         """These cannot wait, since `cut` overwrites what they are computed from."""
         states = {cut[index] for index in updates(cut).values()}
         readers = (
-            x for x in self.graph.nodes if x.op not in (*self.cuts, "reshape") and states & set(map(_root, x.inputs))
+            x for x in self.graph.nodes if x.op not in (*self.cuts, "reshape") and states & set(map(unshaped, x.inputs))
         )
         return [value for node in readers for value in node.outputs]
 
@@ -70,21 +71,21 @@ class _Cutter:
             self.ready[value].name = call.module  # lets `verify` find each layer's result
 
     def _pending(self, values: Sequence[Value]) -> list[Value]:
-        return [root for root in dict.fromkeys(map(_root, values)) if root not in self.ready]
+        return [root for root in dict.fromkeys(map(unshaped, values)) if root not in self.ready]
 
     def _provide(self, values: Sequence[Value]) -> None:
         if wanted := self._pending(values):
             self._engine(wanted)
         for value in values:
             if value not in self.ready:
-                self.ready[value] = self.builder.reshape(self.ready[_root(value)], value.shape)
+                self.ready[value] = self.builder.reshape(self.ready[unshaped(value)], value.shape)
 
     def _engine(self, wanted: list[Value]) -> None:
         nodes = ancestors(wanted, stop=self.ready)
         inside = set(nodes)
         # A result that later work needs too is kept, rather than computed again.
         waiting = [x for x in self.graph.nodes if x not in inside and x.op != "reshape" and x.output not in self.ready]
-        later = {_root(value) for value in [*(v for node in waiting for v in node.inputs), *self.graph.outputs]}
+        later = {unshaped(value) for value in [*(v for node in waiting for v in node.inputs), *self.graph.outputs]}
         kept = [value for node in nodes for value in node.outputs if value in later and value not in self.constant]
         outputs = list(dict.fromkeys([*wanted, *kept]))
         inputs = list(dict.fromkeys(value for node in nodes for value in node.inputs if value in self.ready))
@@ -95,9 +96,3 @@ class _Cutter:
         network = self.networks.setdefault(fingerprint(network), network)
         engine = self.builder.node("engine", *(self.ready[value] for value in inputs), graph=network)
         self.ready.update(zip(outputs, engine.outputs, strict=True))
-
-
-def _root(value: Value) -> Value:
-    while value.op == "reshape":
-        value = value.node[0]
-    return value

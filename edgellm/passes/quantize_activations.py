@@ -10,7 +10,7 @@ from edgellm.base.targets import Target
 from edgellm.ir import DType, Module, Node, Value, evaluate, product
 from edgellm.ir.packing import INPUT_SCALE, WEIGHT_SCALE, span
 from edgellm.ir.rewrite import Rewriter, rewrite_module
-from edgellm.kernels.gemm import MAX_ROWS
+from edgellm.kernels.matmul import is_bound_by_weights
 
 ALIGNMENT = 64  # of K, which fills whole words of NVFP4's scales
 
@@ -26,7 +26,8 @@ def _quantize(b: Rewriter, node: Node, target: Target) -> Value | None:
     rows, format = product(x.shape[:-1]), weight.attrs["format"]
     allowed = weight.attrs.get("quantize_inputs") and format in target.low_bit_formats and x.dtype is not DType.F32
     blocked = format == "fp8" and weight.attrs["group"]
-    if not allowed or blocked or inner % ALIGNMENT or outputs % 16 or evaluate(rows, b.graph.largest) <= MAX_ROWS:
+    few = is_bound_by_weights(evaluate(rows, b.graph.largest), inner)
+    if not allowed or blocked or few or inner % ALIGNMENT or outputs % 16:
         return None
     floats = b.widen(b.reshape(x, (rows, inner)))
     unit = b.mul(b.binary("maximum", b.reduce("amax", b.op("abs", floats)), 1e-20), 1 / (span(format) * INPUT_SCALE))

@@ -73,7 +73,8 @@ def _mixer(node: Node) -> str:
 
 def _products(program: Graph, module: Module) -> list[dict[str, str]]:
     """Each kind of GEMM with a weight, once."""
-    stored = [node for graph in module.walk() for node in graph.nodes if node.op in GEMMS]
+    own = Module({name: graph for name, graph in module.graphs.items() if graph.role == program.role})
+    stored = [node for graph in own.walk() for node in graph.nodes if node.op in GEMMS]
     formats = {node.module: node[1].node.attrs["format"] for node in stored if node[1].op == "dequantize"}
     found = {}
     for step, node in _inside(program):

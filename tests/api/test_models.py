@@ -23,6 +23,8 @@ from edgellm.tools.bench.timing import READ
 # Past the window and several turns of its ring, across prefill chunks; and one prompt of a single token.
 TEXTS, STEPWISE = [tiny.prompt(length, length) for length in (77, 7, 38)], 6
 SHAPE = {"max_batch": 3, "max_context": 128, "prefill_chunk": 32}
+WIDE = {"hidden_size": 288, "intermediate_size": 320, "head_dim": 80, "global_head_dim": 80}
+WIDE_SHAPE = {"max_batch": 10, "max_context": 128, "prefill_chunk": 80}
 EVERY_MODEL = pytest.mark.parametrize("name", tiny.CONFIGS)
 KERNELS = pytest.mark.parametrize("kernels", ["auto", "none"])
 
@@ -38,6 +40,13 @@ def compiled(name):
     built = name in ("qwen2", "gemma4-shared", "qwen3.5-moe") or os.environ.get("EDGELLM_TEST_SLOW")
     with contextlib.nullcontext() if built else mock.patch("edgellm.api.pipeline._build"):
         return edgellm.compile(original(name), "sm110", device="cpu", **SHAPE)
+
+
+@functools.cache
+def wide(name, quantize=None):
+    """Wide enough that short prompts and batches run on our GEMM kernel."""
+    with mock.patch("edgellm.api.pipeline._build"):
+        return edgellm.compile(tiny.model(name, **WIDE), "sm110", device="cpu", quantize=quantize, **WIDE_SHAPE)
 
 
 def rounded(model, dtype):
@@ -75,6 +84,18 @@ class TestWithoutGpu:
         session = emulated(compiled(name), kernels, replace(TARGET, multiprocessors=2)).start()
         assert_accurate(session, original(name), TEXTS[:2], 2)
         assert_greedy(decode(session, TEXTS[1:2], 3), original(name), TEXTS[1:2])
+
+
+@pytest.mark.parametrize("where", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["gemma4", "qwen3-moe"])
+def test_short_prompts_and_large_batches_run_on_our_gemm_and_match_pytorch(name, where):
+    """The first text takes a whole chunk in TensorRT, and then a short one. Nine rows are too many for the GEMV."""
+    model, texts = tiny.model(name, **WIDE), [tiny.prompt(length, length) for length in (90, *range(3, 11))]
+    session = (edgellm.compile(model, **WIDE_SHAPE) if where == "gpu" else emulated(wide(name))).start()
+    for program in ("prefill_short", "decode_batch"):
+        steps = [node for node in session.machine.programs[program].nodes if node.op == "engine"]
+        assert len(steps) == 1  # the embedding's
+    assert_accurate(session, model, texts, 1)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -129,6 +150,7 @@ def test_every_kind_of_kernel_compiles_for_each_target_within_its_shared_memory(
     floats = Plan(compiled("qwen3.5-moe").module, chosen, "auto", 128).kernels(["lm_head.weight"])
     others = [*Plan(packed.module, chosen, "auto", 128).kernels([]), *sampling_kernels(256, True), READ]
     others += Plan(compiled("qwen3").module, chosen, "none", 128).kernels([])
+    others += Plan(wide("qwen3-moe", "int4").module, chosen, "auto", 128).kernels([])
     kernels = {kernel.name: kernel for kernel in [*others, *floats]}
     assert kernels.keys() == {path.stem for path in SOURCES.glob("*.cu")}
     for kernel in kernels.values():

@@ -10,8 +10,11 @@ import tiny
 from sessions import emulated, session_on
 
 import edgellm
+from edgellm.base.targets import TARGETS
 from edgellm.generation.request import Request
+from edgellm.passes.plan import Plan
 from edgellm.runtime.sampling import Sampling
+from edgellm.tools.describe import describe
 from tests.api.test_models import assert_accurate, assert_greedy
 
 PROMPT, SHAPE = tiny.prompt(21), {"max_context": 64, "prefill_chunk": 16}
@@ -132,8 +135,20 @@ def test_an_nvfp4_hybrid_with_a_float_head_compiles_as_published(published, cli_
         if name in ("prefill", "verify")
     }
     assert (joined["prefill"]["weights"], joined["prefill"]["runs_in"]) == ("nvfp4", prefill)
-    assert joined["verify"]["by"] == "packed_gemv"
+    assert joined["verify"]["by"] == "gemv"
     assert {p["weights"] for p in products["draft"]} == {"bfloat16"}
+
+
+def test_a_low_bit_models_drafts_read_an_int4_copy_of_a_large_head(no_builds, tmp_path):
+    model, head = mtp.pair("qwen3.5", MIXING["some"], vocab_size=1100)
+    model.save_pretrained(tmp_path)
+    mtp.add_to(tmp_path, head)
+    compiled = edgellm.compile(tmp_path, "thor", device="cpu", quantize="int4", speculate=3, **SHAPE)
+    products = describe(compiled.manifest, Plan.of(compiled.module, TARGETS["sm110"], compiled.manifest))["products"]
+    assert [products[name][0]["weights"] for name in ("head", "draft_head")] == ["float32", "int4"]
+    drafted, plain = (compiled.generate(PROMPT, 30, temperature=0, speculate=n) for n in (3, 0))
+    assert drafted.tokens == plain.tokens
+    assert drafted.stats.accepted_drafts > 0
 
 
 @pytest.mark.parametrize(

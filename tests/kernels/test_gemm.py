@@ -1,7 +1,15 @@
-"""gemv.cu and grouped_gemm.cu against the reference."""
+"""gemv.cu and gemm.cu on float matrices, against the reference."""
+
+from itertools import product
 
 import pytest
+from emulator.device import TARGET
 from harness import BATCH, BF16, F16, F32, I64, Case, check
+
+from edgellm.base.targets import TARGETS
+from edgellm.ir.sizes import ceil_div, evaluate
+from edgellm.kernels.gemm import choose_layout, gemm_launch
+from edgellm.kernels.matmul import Matmul, Storage
 
 ROWS = [{"batch": 1}, {"batch": 5}, {"batch": 8}]
 
@@ -53,10 +61,36 @@ def test_a_product_that_is_also_used_bare_is_not_fused_away(device):
     check(device, c, c.op("silu", y), y, expect=["gemv", "engine"])
 
 
-@pytest.mark.parametrize(("rows", "inner"), [(9, 64), (1, 30)], ids=["many rows", "unaligned rows"])
+@pytest.mark.parametrize(
+    ("rows", "inner"), [(65, 512), (9, 64), (1, 30)], ids=["many rows", "short rows", "unaligned rows"]
+)
 def test_other_products_go_to_tensorrt(device, rows, inner):
     c = Case()
     check(device, c, linear(c, c.input(F16, rows, inner), 16), expect=["engine"])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "inner", "outputs"), [(BF16, 1000, 211), (F16, 264, 1300), (BF16, 2048, 640), (F32, 300, 44)], ids=str
+)
+def test_up_to_64_rows_take_one_gemm(device, dtype, inner, outputs):
+    """With the emulator's 4 SMs, these cut tiles into equal parts, leave most whole, and cut across their borders."""
+    c = Case(batch=64)
+    out = c.add(c.input(dtype, BATCH, 1, outputs), linear(c, c.input(dtype, BATCH, 1, inner), outputs, bias=True))
+    check(device, c, out, at=[{"batch": 9}, {"batch": 33}, {"batch": 64}], expect=["gemm"])
+
+
+@pytest.mark.parametrize("target", [TARGETS["sm87"], TARGETS["sm90"], TARGET], ids=lambda target: target.name)
+def test_every_number_of_rows_has_blocks_and_scratch_for_its_steps(target):
+    for inner, outputs, most in product((128, 768, 17408), (8, 4096, 5120, 34816), (64, 512)):
+        matmul = Matmul(BF16, BF16, BATCH, most, inner, outputs, outputs, Storage("int4", 128, BF16))
+        launch, layout = gemm_launch(matmul, target), choose_layout(matmul, target)
+        steps = inner // 128
+        for rows in range(1, most + 1, 15):
+            whole = evaluate(launch.scalars[1], {"batch": rows})
+            left = ceil_div(rows, layout.rows) * ceil_div(outputs, layout.height) - whole
+            sharers = launch.blocks({"batch": rows})[0] - whole
+            assert 1 <= left <= sharers <= min(left * max(1, steps), launch.counters)
+            assert sharers == left or launch.scratch >= 2 * sharers * layout.rows * layout.height * 4
 
 
 @pytest.mark.parametrize("kernels", ["auto", "none"])
@@ -67,6 +101,6 @@ def test_experts(device, dtype, rows, kernels):
     y = c.op("expert_linear", c.input(dtype, BATCH, 1, 72), c.weight(dtype, 6, 80, 72), index)
     inner = c.mul(c.op("silu", c.slice(y, 2, 0, 40)), c.slice(y, 2, 40, 40))
     out = c.op("expert_linear", inner, c.weight(dtype, 6, 72, 40), index)
-    expect = ["gemv"] * 2 if rows <= 8 else ["grouped_gemm", "engine", "grouped_gemm"]
+    expect = ["gemv"] * 2 if rows <= 8 else ["sort_choices", "gemm", "gemm"]
     at = [{"batch": 1}, {"batch": rows}]
     check(device, c, out, at=at, kernels=kernels, expect=expect if kernels == "auto" else ["engine"])

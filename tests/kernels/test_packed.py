@@ -1,4 +1,4 @@
-"""packed_gemv.cu and packed_gemm.cu, and the plain form of `dequantize`, against the reference."""
+"""gemv.cu and gemm.cu on low-bit matrices, and the plain form of `dequantize`, against the reference."""
 
 import pytest
 from harness import BATCH, BF16, F16, F32, I64, TOKENS, Case, check, plan
@@ -29,16 +29,16 @@ def residual_gemm(name, dtype, rows, inner=1184, outputs=43):
 
 @pytest.mark.parametrize(("name", "dtype"), SOME, ids=str)
 def test_few_and_many_rows(device, name, dtype):
-    check(device, *residual_gemm(name, dtype, 8), at=FEW, expect=["packed_gemv"])
-    check(device, *residual_gemm(name, dtype, 150, 288), at=MANY, expect=["packed_gemm"])
+    check(device, *residual_gemm(name, dtype, 8), at=FEW, expect=["gemv"])
+    check(device, *residual_gemm(name, dtype, 150, 288), at=MANY, expect=["gemm"])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "dtype"), SOME + REST, ids=str)
 def test_long_and_tall_matrices(gpu, name, dtype):
     for inner, outputs in ((17408, 200), (2048, 9000)):
-        check(gpu, *residual_gemm(name, dtype, 8, inner, outputs), at=FEW, expect=["packed_gemv"])
-    check(gpu, *residual_gemm(name, dtype, 150, 5120, 300), at=MANY, expect=["packed_gemm"])
+        check(gpu, *residual_gemm(name, dtype, 8, inner, outputs), at=FEW, expect=["gemv"])
+    check(gpu, *residual_gemm(name, dtype, 150, 5120, 300), at=MANY, expect=["gemm"])
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "fp8 blocks", "int4 by 128"])
@@ -51,7 +51,7 @@ def test_a_row_that_is_not_whole_runs_goes_to_tensorrt(device):
     check(device, *residual_gemm("nvfp4", F32, 8, 48), at=FEW, expect=["engine"])
 
 
-@pytest.mark.parametrize(("rows", "expect"), [(8, ["packed_gemv"]), (150, ["engine", "packed_gemm"])])
+@pytest.mark.parametrize(("rows", "expect"), [(8, ["gemv"]), (150, ["norm", "gemm"])])
 def test_norm_and_gate(device, rows, expect):
     c = Case(batch=rows)
     x = c.op("rms_norm", c.input(BF16, BATCH, 1, 640, scale=50), c.weight(F32, 640), None, eps=1e-5, dtype=BF16)
@@ -60,14 +60,14 @@ def test_norm_and_gate(device, rows, expect):
     check(device, c, out, at=[{"batch": 3}, {"batch": rows}], expect=expect)
 
 
-@pytest.mark.parametrize(("rows", "kernel"), [(2, "packed_gemv"), (70, "packed_gemm")])
-def test_experts(device, rows, kernel):
+@pytest.mark.parametrize(("rows", "expect"), [(2, ["gemv"] * 2), (70, ["sort_choices", "gemm", "gemm"])])
+def test_experts(device, rows, expect):
     c, packing = Case(batch=rows), Packing("int4", 32, F16, zeros=True)
     index = c.input(I64, BATCH, 3, values=lambda rng, shape: rng.integers(0, 5, shape))  # the last is never chosen
     y = c.op("expert_linear", c.input(F16, BATCH, 1, 96), c.packed(packing, F16, 6, 128, 96), index)
     inner = c.mul(c.op("silu", c.slice(y, 2, 0, 64)), c.slice(y, 2, 64, 64))
     out = c.op("expert_linear", inner, c.packed(packing, F16, 6, 72, 64), index)
-    check(device, c, out, at=[{"batch": 1}, {"batch": rows}], expect=[kernel] * 2)
+    check(device, c, out, at=[{"batch": 1}, {"batch": rows}], expect=expect)
 
 
 @pytest.mark.parametrize("target", ["sm80", "sm87", "sm110", "sm120"])
@@ -89,4 +89,4 @@ def test_prefill_runs_in_the_weights_own_type_where_the_target_has_it(device, na
     at = [{"tokens": 64}, {"tokens": 5}]
     # Rounding the input to 3 bits of mantissa costs 2.7%, and to NVFP4 9.5%.
     rounding = {"fp8": 0.03, "nvfp4": 0.11}[name] * low_bit
-    check(device, c, out, at=at, expect=["engine" if low_bit else "packed_gemm"], rounding=rounding)
+    check(device, c, out, at=at, expect=["engine" if low_bit else "gemm"], rounding=rounding)

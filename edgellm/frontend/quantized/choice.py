@@ -23,6 +23,7 @@ from edgellm.passes.pack import Chooser, Place, part_name
 
 log = logging.getLogger("edgellm")
 Blocks = Callable[[Value], Iterable[Tensor]]  # a weight in whole rows
+LARGE_HEAD = 16  # tokens for each element of the hidden state, from which a head outweighs a layer
 RANDOM_SIZE = {"int4": 6.5, "fp8": 0.55, "nvfp4": 1.4}  # the root mean square of what `weight_noise` leaves
 
 
@@ -52,6 +53,8 @@ class LowBits:
 
     def choose(self, matrix: Value, place: Place) -> Packing | None:
         if matrix.name not in self.packings:
+            if place == "shared":
+                return self._for_drafts(matrix)
             if not (packing := self._rounded(matrix, place) if self.options.quantize else self._stored(matrix, place)):
                 return None
             asked = self.options.activations
@@ -92,8 +95,17 @@ class LowBits:
         if place != "layer" and not (is_head and self.options.quantize_head):
             return None
         assert self.options.quantize is not None
-        packing = replace(packing_for(self.options.quantize, matrix.dim(-1), matrix.dtype), quantize_inputs=True)
+        return self._round(
+            matrix, replace(packing_for(self.options.quantize, matrix.dim(-1), matrix.dtype), quantize_inputs=True)
+        )
 
+    def _for_drafts(self, head: Value) -> Packing | None:
+        """A float head would be most of a draft's time, so drafts get an INT4 copy. The model's picks never use it."""
+        if head.dim(0) < LARGE_HEAD * head.dim(1) or "#" in head.name:
+            return None
+        return self._round(head, packing_for("int4", head.dim(1), head.dtype))
+
+    def _round(self, matrix: Value, packing: Packing) -> Packing:
         def pieces(part: str, blocks: Blocks) -> Iterable[Tensor | None]:
             return (round_part(rows, packing, part) for rows in blocks(matrix))
 

@@ -35,7 +35,7 @@ class DraftPolicy:
         if self._idle is None and not on_host:
             return counts[-1]  # nothing is known of the drafter yet, and the longest round tells most
 
-        waits = on_host or any(request.grammar for request in requests)
+        waits = self.needs_host(requests)
 
         def speed(count: int) -> float:
             tokens = sum(chance**n for chance in chances for n in range(count + 1))
@@ -44,6 +44,10 @@ class DraftPolicy:
 
         best = max([0, *counts], key=speed)
         return best or (counts[0] if not on_host and (self._idle or 0) >= self._patience else 0)
+
+    def needs_host(self, requests: Sequence[Request]) -> bool:
+        """Whether a round of theirs must wait until the host has read the step before."""
+        return self.drafter.on_host or any(request.grammar for request in requests)
 
     def count_step(self, drafts: int) -> None:
         """Of each decode step, once it has been read."""

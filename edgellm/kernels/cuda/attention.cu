@@ -24,7 +24,6 @@ constexpr int RECORD = VALUE_SIZE + 4;  // a partial result: the weighted values
 constexpr int RUNS = ceil_div(REAL_ROWS * VALUE_SIZE / 4, THREADS);
 constexpr int JOINED = RUNS > 2 && VALUE_SIZE % 16 == 0 ? 4 : RUNS > 1 ? 2 : 1, JOINERS = VALUE_SIZE / 4 / JOINED;
 constexpr int JOIN_BATCH = JOINED > 2 ? GROUP : 11, UNGROUPED = 128 * 1024 / (REAL_ROWS * VALUE_SIZE * 4);
-constexpr float LOG2E = 1.44269504f;
 
 struct alignas(2 * sizeof(T)) Neighbours {
   T first, second;

@@ -72,7 +72,7 @@ template <typename E>
 __device__ inline void multiply_values(float (&sums)[OWN_VALUES / 8][4], float (&p)[KEYS / 8][4], const E* values) {
   const int lane = threadIdx.x % 32;
   if constexpr (sizeof(E) == 2) {
-    auto pack = [](const float* pair) { return E(pair[0]).bits | (unsigned)E(pair[1]).bits << 16; };
+    auto pack = [](const float* pair) { return E::pair(pair[0], pair[1]); };
     UNROLLED for (int j = 0; j < KEYS / 16; ++j) {
       const unsigned a[4] = {pack(p[2 * j]), pack(p[2 * j] + 2), pack(p[2 * j + 1]), pack(p[2 * j + 1] + 2)};
       UNROLLED for (int n = 0; n < OWN_VALUES / 16; ++n) {

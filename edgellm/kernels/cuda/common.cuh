@@ -19,12 +19,14 @@
 
 using u64 = unsigned long long;
 constexpr unsigned ALL_LANES = 0xffffffffu;
+constexpr float LOG2E = 1.44269504f;
 
 struct Half {
   unsigned short bits;
   Half() = default;
   __device__ explicit Half(float value) : bits(float_to_half(value)) {}
   __device__ operator float() const { return half_to_float(bits); }
+  __device__ static unsigned pair(float low, float high) { return floats_to_halves(low, high); }
 };
 
 struct BFloat {
@@ -32,6 +34,7 @@ struct BFloat {
   BFloat() = default;
   __device__ explicit BFloat(float value) : bits(float_to_bfloat(value)) {}
   __device__ operator float() const { return __uint_as_float((unsigned)bits << 16); }
+  __device__ static unsigned pair(float low, float high) { return floats_to_bfloats(low, high); }
 };
 
 // The codes are those of launch.py. 0 also stands for an operand that is absent.
@@ -46,18 +49,27 @@ template <typename T> struct alignas(16) Vector {
   T at[SIZE];
 };
 
+// A struct whose `at` is value(0) to value(COUNT - 1), as E. 16-bit numbers are rounded in pairs, which is faster.
+template <typename E, int COUNT, typename Several, typename F> __device__ inline Several narrowed(F value) {
+  constexpr bool PAIRS = sizeof(E) == 2 && COUNT % 2 == 0;
+  Several result;
+  UNROLLED for (int i = 0; i < COUNT; i += 1 + PAIRS) {
+    if constexpr (PAIRS) {
+      const unsigned pair = E::pair(value(i), value(i + 1));
+      result.at[i].bits = pair, result.at[i + 1].bits = pair >> 16;
+    } else {
+      result.at[i] = E(value(i));
+    }
+  }
+  return result;
+}
+
+__device__ constexpr int larger(int a, int b) { return a > b ? a : b; }
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
-__device__ inline float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
+__device__ inline float sigmoid(float x) { return reciprocal(1.f + exp2_normal(-LOG2E * x)); }
 __device__ inline float silu(float x) { return x * sigmoid(x); }
-
-template <typename E> __device__ inline E load_constant(const E* from) {
-  E value;
-  if constexpr (sizeof(E) == 4) value = __ldg(from);
-  else value.bits = __ldg(&from->bits);
-  return value;
-}
 
 struct Sum {
   template <typename V> __device__ V operator()(V a, V b) const { return a + b; }
@@ -139,6 +151,15 @@ template <int COUNT, int ACROSS, typename F> __device__ inline void for_own_cell
       use(int(REGULAR ? j * (THREADS / ACROSS) + own / ACROSS : i / ACROSS), int((REGULAR ? own : i) % ACROSS));
   }
 }
+
+// Unsigned integers in the order of the floats.
+__device__ inline unsigned rank_of(float x) {
+  const unsigned bits = __float_as_uint(x + 0.f);
+  return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+// The rank, then the complement of the index, so that a tie goes to the lowest index.
+__device__ inline u64 key_of(float x, unsigned index) { return (u64)rank_of(x) << 32 | ~index; }
 
 // A 32-bit mixer; kernels/noise.py has the same one.
 __device__ inline unsigned scramble(unsigned x) {

@@ -6,7 +6,7 @@
 //   out = exp(G) Q M + (Q Kᵀ ∘ D up to the diagonal) U
 //   M'  = exp(G_last) M + (exp(G_last - G) K)ᵀ U
 // Every exponent is at most 0. The triangular system is solved by substitution, which is stable where a series for
-// its inverse is not. The state is float32, and so are the products.
+// its inverse is not. The state is float32. So are the products, but for a model in bfloat16, which is coarser than TF32.
 #include "delta.cuh"
 
 constexpr int C = 32, WIDTH = round_up(KEY_SIZE, 16), K_STRIDE = WIDTH + 4, U_STRIDE = C + 4;  // strides spread over the banks
@@ -27,7 +27,9 @@ template <int M, int N, int DEPTH, typename A, typename B, typename Use> __devic
       const int k = step + t;
       const unsigned rows[4] = {__float_as_uint(a(i, k)), __float_as_uint(a(i + 8, k)), __float_as_uint(a(i, k + 4)),
                                 __float_as_uint(a(i + 8, k + 4))};
-      mma<float>(c, rows, __float_as_uint(b(k, j + g)), __float_as_uint(b(k + 4, j + g)));
+      const unsigned first = __float_as_uint(b(k, j + g)), second = __float_as_uint(b(k + 4, j + g));
+      if (DTYPE == 3) mma_tf32(c, rows, first, second);
+      else mma<float>(c, rows, first, second);
     }
     UNROLLED for (int n = 0; n < 4; ++n) use(i + n / 2 * 8, j + 2 * t + n % 2, c[n]);
   }

@@ -85,14 +85,17 @@ KERNEL(const float* logits, const Settings* all_settings, Mark* marks, Scores* s
   for (int i = threadIdx.x; i < GROUPS; i += THREADS)
     if (rank_of(scores.peak[i]) >= floor) open[atomicAdd(&opened, 1)] = i;
   __syncthreads();
-  for (int i = threadIdx.x; i < opened * GROUP; i += THREADS)
-    if (const int token = open[i / GROUP] * GROUP + i % GROUP; token < VOCABULARY && rank_of(scores.token[token]) >= floor)
-      scores.candidates[atomicAdd(&listed, 1)] = token;
+  // Only top-k's bisection goes over the candidates often enough to repay a list of them.
+  auto opened_token = [&](int i) { return open[i / GROUP] * GROUP + i % GROUP; };
+  for (int i = threadIdx.x; by_count && i < opened * GROUP; i += THREADS)
+    if (const int token = opened_token(i); rank_of(scores.token[token]) >= floor) scores.candidates[atomicAdd(&listed, 1)] = token;
   __syncthreads();
 
-  auto candidate = [&](int i) { return scores.token[scores.candidates[i]]; };
-  if (by_count) floor = Max()(floor, threshold(settings.top_k, listed, candidate, one));
-  if (by_count && by_mass) whole = total_from(floor, listed, candidate, mass);
+  const int candidates = by_count ? listed : opened * GROUP;
+  auto token_of = [&](int i) { return by_count ? scores.candidates[i] : opened_token(i); };
+  auto candidate = [&](int i) { return scores.token[token_of(i)]; };
+  if (by_count) floor = Max()(floor, threshold(settings.top_k, candidates, candidate, one));
+  if (by_count && by_mass) whole = total_from(floor, candidates, candidate, mass);
   if (!greedy && settings.min_p > 0.f) floor = Max()(floor, rank_of(best + settings.temperature * logf(settings.min_p)));
 
   // A winner is outside the nucleus if the scores above it fill that. So are all below it, and the best of the rest
@@ -100,15 +103,15 @@ KERNEL(const float* logits, const Settings* all_settings, Mark* marks, Scores* s
   u64 winner;
   do {
     winner = 0;
-    _Pragma("unroll 4") for (int i = threadIdx.x; i < listed; i += THREADS) {
-      const unsigned token = scores.candidates[i];
+    _Pragma("unroll 8") for (int i = threadIdx.x; i < candidates; i += THREADS) {
+      const unsigned token = token_of(i);
       const float x = scores.token[token];
       const float noise = -logf(-logf(uniform(scramble(settings.seed + position), token)));
-      if (rank_of(x) >= floor) winner = Max()(winner, key_of(greedy ? x : (x - best) / settings.temperature + noise, token));
+      winner = Max()(winner, key_of(greedy ? x : (x - best) / settings.temperature + noise, token) * (rank_of(x) >= floor));
     }
     winner = block_reduce(winner, Max());
     if (by_mass) floor = rank_of(scores.token[~(unsigned)winner]) + 1;
-  } while (by_mass && total_from(floor, listed, candidate, mass) >= nucleus(whole));
+  } while (by_mass && total_from(floor, candidates, candidate, mass) >= nucleus(whole));
   const int token = finite ? ~(unsigned)winner : 0;
   Pick* pick = picks + slot * RING + position % RING;
   if (picks && finite && settings.logprobs >= 0)

@@ -19,6 +19,26 @@ __device__ inline unsigned short float_to_bfloat(float value) {
   return bits;
 }
 
+#define DEFINE_PAIR(name, type)                                                  \
+  __device__ inline unsigned name(float low, float high) {                       \
+    unsigned pair;                                                               \
+    asm("cvt.rn." type ".f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));   \
+    return pair;                                                                 \
+  }
+DEFINE_PAIR(floats_to_halves, "f16x2")
+DEFINE_PAIR(floats_to_bfloats, "bf16x2")
+
+// One half of a word, in both halves. An instruction on pairs takes that as an operand for free.
+__device__ inline unsigned low_twice(unsigned word) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {low, low};}" : "+r"(word));
+  return word;
+}
+
+__device__ inline unsigned high_twice(unsigned word) {
+  asm("{.reg .b16 low, high; mov.b32 {low, high}, %0; mov.b32 %0, {high, high};}" : "+r"(word));
+  return word;
+}
+
 // Each nibble of `selector` names one of the eight bytes. With its top bit set, it repeats that byte's sign.
 __device__ inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
   unsigned word;
@@ -50,6 +70,13 @@ DEFINE_MMA(mma_half, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32")
 DEFINE_MMA(mma_bfloat, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")
 DEFINE_MMA(mma_tf32, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")
 
+// The same value, which the compiler then keeps in a register. It would otherwise work it out again in every loop.
+template <typename V> __device__ inline V kept(V value) {
+  if constexpr (sizeof(V) == 8) asm volatile("" : "+l"(value));
+  else asm volatile("" : "+r"(value));
+  return value;
+}
+
 __device__ inline unsigned shared_address(const void* pointer) { return (unsigned)__cvta_generic_to_shared(pointer); }
 
 // Four matrices of 8 rows by 16 bytes. Lane i gives the address of row i % 8 of matrix i / 8.
@@ -63,11 +90,15 @@ __device__ inline unsigned shared_address(const void* pointer) { return (unsigne
 DEFINE_LOAD_MATRICES(load_matrices, "")
 DEFINE_LOAD_MATRICES(load_matrices_transposed, ".trans")
 
-// 16 bytes from global to shared memory, or 16 zeros.
-__device__ inline void copy_async(void* to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid ? 16 : 0)
-               : "memory");
-}
+// 16 bytes from global to shared memory, or 16 zeros. `stream_async` also brings what follows them into L2.
+#define DEFINE_COPY(name, hint)                                                                                       \
+  __device__ inline void name(void* to, const void* from, bool valid) {                                               \
+    asm volatile("{.reg .pred zeros; setp.eq.u32 zeros, %2, 0; cp.async.cg.shared.global" hint " [%0], [%1], 16, zeros;}" \
+                 ::"r"(shared_address(to)), "l"(from), "r"((unsigned)valid)                                           \
+                 : "memory");                                                                                         \
+  }
+DEFINE_COPY(copy_async, "")
+DEFINE_COPY(stream_async, ".L2::256B")
 
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
@@ -90,6 +121,12 @@ __device__ inline float exp2_normal(float x) {
   return x;
 }
 
+// To within one unit in the last place.
+__device__ inline float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // 16 bytes that this kernel reads once. Not `.nc`, which the assembler is free to move past `await_inputs`.
 __device__ inline uint4 load_weights(const void* from) {
   uint4 v;
@@ -98,6 +135,16 @@ __device__ inline uint4 load_weights(const void* from) {
                : "l"(from));
   return v;
 }
+
+// A byte or two of weights, in a whole register. A narrower one would have to be touched as soon as it was loaded.
+#define DEFINE_LOAD(name, type)                                       \
+  __device__ inline unsigned name(const void* from) {                 \
+    unsigned word;                                                    \
+    asm volatile("ld.global." type " %0, [%1];" : "=r"(word) : "l"(from));  \
+    return word;                                                      \
+  }
+DEFINE_LOAD(load_byte, "u8")
+DEFINE_LOAD(load_short, "u16")
 
 __device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
@@ -116,7 +163,8 @@ __device__ inline void await_inputs() {
 #endif
 }
 
+// Aligned to a row of banks, without which `copy_async` takes several times as many passes.
 __device__ inline unsigned char* shared_memory() {
-  extern __shared__ __align__(16) unsigned char memory[];
+  extern __shared__ __align__(128) unsigned char memory[];
   return memory;
 }

@@ -48,12 +48,3 @@ struct alignas(8) Scores {
   u64 best[GROUPS];            // of each group's raw logits, as a key
   float raw_mass[GROUPS][2];  // its peak, and its mass relative to that
 };
-
-// Unsigned integers in the order of the floats.
-__device__ inline unsigned rank_of(float x) {
-  const unsigned bits = __float_as_uint(x + 0.f);
-  return bits >> 31 ? ~bits : bits | 0x80000000u;
-}
-
-// The rank, then the complement of the token, so that a tie goes to the lowest token.
-__device__ inline u64 key_of(float x, unsigned token) { return (u64)rank_of(x) << 32 | ~token; }

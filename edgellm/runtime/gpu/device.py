@@ -41,7 +41,7 @@ class Device:
         self._context = primary if context is None else context
         self._functions: dict[Kernel, Any] = {}
         self._graphs: dict[Hashable, Any] = {}
-        self._follows_kernel = self._capturing = self._closed = False
+        self._follows_kernel = self.capturing = self._closed = False
         self.stream: Any = None
         with self.closing_on_error():
             self.stream = self._own(
@@ -148,7 +148,7 @@ class Device:
     def enqueue(self, engine: Engine, sizes: dict[str, int], addresses: Sequence[int], workspace: int) -> None:
         """Where kernels can overlap, an engine's result always comes from a graph; see `keep_overlap`."""
         self._follows_kernel, run = False, partial(engine.enqueue, sizes, addresses, workspace, int(self.stream))
-        if self._capturing or not self.target.dependent_launch:
+        if self.capturing or not self.target.dependent_launch:
             run()
             return
         if not engine.has_run(sizes):  # as it must have before a capture
@@ -177,6 +177,7 @@ class Device:
             return
         work()
         self._graphs[key] = self.capture(work, self._owned)
+        self._queue("cuGraphUpload", self._graphs[key])
 
     def capture(self, work: Callable[[], object], owner: ExitStack) -> Any:
         """What `work` queues on our stream, as a graph that can be launched until `owner` closes."""
@@ -184,7 +185,7 @@ class Device:
 
     def record_graph(self, work: Callable[[], object], owner: ExitStack) -> Any:
         """As `capture`, but not instantiated."""
-        self._follows_kernel, self._capturing = False, True
+        self._follows_kernel, self.capturing = False, True
         try:
             call("cuStreamBeginCapture", self.stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
             work()
@@ -196,7 +197,7 @@ class Device:
                 cuda.cuGraphDestroy(unfinished)
             raise
         finally:
-            self._follows_kernel = self._capturing = False
+            self._follows_kernel = self.capturing = False
         if self.target.dependent_launch:
             keep_overlap(int(graph), {int(function) for function in self._functions.values()})
         return graph

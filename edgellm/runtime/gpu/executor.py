@@ -24,6 +24,7 @@ class Executor:
         self.arena = device.allocate(max(layout.size for layout in layouts.values()))
         self.workspace = device.allocate(max((engine.workspace_size for engine in self.engines.values()), default=0))
         self.counters = device.allocate(4 * max(counters, default=0))
+        self.rehearsing = False  # as `GpuMachine.rehearsal` says
 
     def run(
         self,
@@ -46,6 +47,8 @@ class Executor:
         def addresses(values: Iterable[Value | None]) -> list[int]:
             return [homes[layout.homes[value]] if value else 0 for value in values]
 
+        if self.rehearsing and not self.device.capturing:
+            only = _until_each_engine_has_run(graph)
         for node in graph.nodes if only is None else only:
             operands, results = addresses(node.operands), addresses(node.outputs)
             if node.op == "engine":
@@ -63,3 +66,9 @@ class Executor:
                 if observe and value.name and not layout.homes[value].is_state:
                     observe(value.name, self.device.download(address, value.type.concrete(sizes), value.dtype.numpy))
         return addresses(graph.outputs)
+
+
+def _until_each_engine_has_run(program: Graph) -> list[Node]:
+    """Layers share their engines, so this is seldom more than the first few."""
+    firsts = {node.attrs["graph"]: n for n, node in reversed(list(enumerate(program.nodes))) if node.op == "engine"}
+    return program.nodes[: max(firsts.values(), default=-1) + 1]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 
 from edgellm.bundle import Bundle
@@ -19,7 +21,7 @@ from edgellm.runtime.machine import Observer
 
 
 class GpuMachine:
-    """`edgellm.runtime.machine.Machine` explains each method."""
+    """`edgellm.runtime.machine.Machine` explains the methods that the CPU has too."""
 
     def __init__(self, bundle: Bundle, plan: Plan, device: Device) -> None:
         self.plan, self.device, self.programs = plan, device, plan.programs
@@ -31,6 +33,15 @@ class GpuMachine:
         self, program: str, sizes: dict[str, int], output: int = 0, observe: Observer | None = None, /, **inputs: int
     ) -> None:
         self.executor.run(program, sizes, self.inputs | inputs, output, observe)
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Programs are captured whole, but run only as far as TensorRT needs before that. Results mean nothing."""
+        self.executor.rehearsing = True
+        try:
+            yield
+        finally:
+            self.executor.rehearsing = False
 
     def sampler(self, head: str, slots: int) -> GpuSampler:
         return GpuSampler(self.device, self.plan.vocabularies[head], slots, self.plan.drafts)

@@ -129,7 +129,7 @@ def profiles(model: Model, case: Case) -> list[Kind]:
             kind for name in dict.fromkeys(_step_programs(model, case)) for kind in profile(machine, name, traffic)
         ]
         runner.run_chunk(Prefill(request, 0, start, start + count, padded), case.context)
-        return kinds + profile(machine, "prefill", Traffic({"tokens": padded}, start + padded))
+        return kinds + profile(machine, runner.chunk_program(padded), Traffic({"tokens": padded}, start + padded))
 
 
 def _step_programs(model: Model, case: Case) -> list[str]:

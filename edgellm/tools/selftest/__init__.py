@@ -46,10 +46,11 @@ def _linked(link: str, device: Device) -> str:
 CHECKS: dict[str, Check] = {
     "gemv, float16": _of(cases.gated_gemv, F16),
     "gemv, bfloat16": _of(cases.gated_gemv, BF16),
-    "grouped_gemm": _of(cases.experts),
+    "norm and gemm": _of(cases.normed_gemm),
+    "route, sort_choices, gemm and combine": _of(cases.experts),
     **{
-        f"{kernel}, {format}": _of(cases.packed_gemv, kernel, format, dtype)
-        for kernel in ("packed_gemv", "packed_gemm")
+        f"{kernel}, {format}": _of(cases.low_bit, kernel, format, dtype)
+        for kernel in ("gemv", "gemm")
         for format, dtype in (("int4", F16), ("fp8", BF16), ("nvfp4", BF16))
     },
     "rope and attention, prefill": _of(cases.attention, F16, False),

@@ -32,16 +32,30 @@ def gated_gemv(dtype: DType) -> Trial:
     return t
 
 
-def experts() -> Trial:
-    t = Trial(F16, ["grouped_gemm"], batch=(70, 70))
-    x, weight, index = t.noise(BATCH, 1, 72), t.matrix(6, 80, 72), t.random.integers(0, 5, (70, 3))
-    out = t.op("expert_linear", x, weight, t.given(index, DType.I64, (BATCH, 3)))
-    t.expected[out] = np.einsum("rcnk,rk->rcn", t[weight][index], t[x][:, 0])
+def normed_gemm() -> Trial:
+    t = Trial(BF16, ["norm", "gemm"], batch=(41, 64))
+    x, gain, weight = t.noise(BATCH, 1, 1160), t.noise(1160, role="weight", dtype=F32), t.matrix(150, 1160)
+    out = t.op("linear", t.op("rms_norm", x, gain, None, eps=1e-5, dtype=BF16), weight, None)
+    t.expected[out] = t.rounded(t[x] / np.sqrt(np.mean(t[x] ** 2, -1, keepdims=True) + 1e-5) * t[gain]) @ t[weight].T
     return t
 
 
-def packed_gemv(kernel: str, format: str, dtype: DType) -> Trial:
-    t = Trial(dtype, [kernel], batch=(5, 8) if kernel == "packed_gemv" else (139, 150))
+def experts() -> Trial:
+    t = Trial(F16, ["gemm", "route", "sort_choices", "gemm", "combine"], batch=(70, 70))
+    x, router, weight = t.noise(BATCH, 72), t.matrix(6, 72), t.matrix(6, 80, 72)
+    scores = t.op("softmax", t.widen(t.op("linear", x, router, None)), axis=1)
+    top, index = t.node("topk", scores, k=3, axis=1, largest=True).outputs
+    each = t.op("expert_linear", t.reshape(x, (BATCH, 1, 72)), weight, index)
+    out = t.op("sum", t.mul(each, t.reshape(t.cast(top, F16), (BATCH, 3, 1))), axes=(1,))
+    shares = np.exp(t[x] @ t[router].T)
+    chosen = np.argsort(-shares)[:, :3]
+    shares = np.take_along_axis(shares / shares.sum(1, keepdims=True), chosen, 1)
+    t.expected[out] = np.einsum("rc,rcnk,rk->rn", shares, t[weight][chosen], t[x])[:, None]
+    return t
+
+
+def low_bit(kernel: str, format: str, dtype: DType) -> Trial:
+    t = Trial(dtype, [kernel], batch=(5, 8) if kernel == "gemv" else (139, 150))
     x, (weight, numbers) = t.noise(BATCH, 1, 384), _packed(t, format, 43, 384)
     t.expected[t.op("linear", x, weight, None)] = t[x] @ numbers.T
     return t

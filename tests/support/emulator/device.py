@@ -59,6 +59,10 @@ class EmulatedDevice:
         self.target, self.artifacts, self.blocks, self.graphs, self.captured = target, Artifacts([]), [], {}, None
         self.chain = KernelChain()
 
+    @property
+    def capturing(self):
+        return self.captured is not None
+
     def current(self):
         return contextlib.nullcontext()
 

@@ -183,6 +183,9 @@ class Driver:
     def cuGraphInstantiate(self, graph, _):
         return self._make(self.objects[graph])
 
+    def cuGraphUpload(self, graph, _):
+        assert graph in self.objects
+
     def cuGraphLaunch(self, graph, _):
         self.device.launch_graph(self.objects[graph])
 

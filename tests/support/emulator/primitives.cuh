@@ -19,6 +19,7 @@
 struct Index { int x, y, z; };
 struct alignas(16) uint4 { unsigned x, y, z, w; };
 struct alignas(16) float4 { float x, y, z, w; };
+struct alignas(8) uint2 { unsigned x, y; };
 struct alignas(8) float2 { float x, y; };
 static Index threadIdx, blockIdx, gridDim;
 
@@ -64,6 +65,7 @@ inline float __uint_as_float(unsigned x) { return bits<float>(x); }
 inline unsigned __float_as_uint(float x) { return bits<unsigned>(x); }
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 inline float exp2_normal(float x) { return x < -126.f ? 0.f : exp2f(x); }
+inline float reciprocal(float x) { return 1.f / x; }
 inline float rsqrtf(float x) { return 1.f / sqrtf(x); }
 constexpr int min(int a, int b) { return a < b ? a : b; }
 constexpr int max(int a, int b) { return a > b ? a : b; }
@@ -85,6 +87,8 @@ inline unsigned short float_to_bfloat(float x) {
   const unsigned u = __float_as_uint(x);
   return x != x ? 0x7fff : (u + 0x7fff + (u >> 16 & 1)) >> 16;
 }
+inline unsigned floats_to_halves(float low, float high) { return float_to_half(low) | (unsigned)float_to_half(high) << 16; }
+inline unsigned floats_to_bfloats(float low, float high) { return float_to_bfloat(low) | (unsigned)float_to_bfloat(high) << 16; }
 
 inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
   unsigned word = 0;
@@ -94,6 +98,9 @@ inline unsigned pick_bytes(unsigned low, unsigned high, unsigned selector) {
   }
   return word;
 }
+template <typename V> inline V kept(V value) { return value; }
+inline unsigned low_twice(unsigned word) { return (word & 0xffff) * 0x10001u; }
+inline unsigned high_twice(unsigned word) { return (word >> 16) * 0x10001u; }
 inline unsigned choose_bits(unsigned a, unsigned b, unsigned mask) { return a & mask | b & ~mask; }
 inline unsigned fma_halves(unsigned a, unsigned b, unsigned c) {
   auto one = [&](int n) { return float_to_half(fmaf(half_to_float(a >> n), half_to_float(b >> n), half_to_float(c >> n))); };
@@ -149,6 +156,7 @@ inline void copy_async(void* to, const void* from, bool valid) {
   copy = {to, from, 0, !valid || emulator::closed};
   if (valid && copy.fetched) memcpy(copy.data, from, 16);
 }
+inline void stream_async(void* to, const void* from, bool valid) { copy_async(to, from, valid); }
 inline void commit_copies() {
   for (int i = 0; i < emulator::pending[threadIdx.x]; ++i) ++emulator::copies[threadIdx.x][i].age;
 }
@@ -163,6 +171,8 @@ template <int NEWEST> inline void await_copies_but() {
 }
 inline void await_copies() { await_copies_but<-1>(); }
 inline uint4 load_weights(const void* from) { return require_aligned(from), *(const uint4*)from; }
+inline unsigned load_byte(const void* from) { return *(const unsigned char*)from; }
+inline unsigned load_short(const void* from) { return *(const unsigned short*)from; }
 inline void prefetch(const void*) {}
 inline void release_successor() {
 #if !ENCLOSED
