@@ -55,12 +55,13 @@ def prompt(length: int) -> list[int]:
     return random.integers(1000, 100_000, length).tolist()
 
 
-def milliseconds(run: Callable[[], float], repeats: int = 5) -> float:
-    """The median, after a run that captures the graphs."""
-    return round(1e3 * median([run() for _ in range(1 + repeats)][1:]), 4)
+def milliseconds(run: Callable[[], float], repeats: int = 3) -> float:
+    """The median, which leaves out a first run that had graphs to capture."""
+    return round(1e3 * median(run() for _ in range(repeats)), 4)
 
 
 def step(model: Any, rows: int = 1, **settings: Any) -> float:
+    model.generate_batch([prompt(2) for _ in range(rows)], 4, **GREEDY | settings)  # captures this batch's graphs
     stats = model.generate_batch([prompt(512) for _ in range(rows)], 128, **GREEDY | settings)[-1].stats
     return stats.decode_seconds / (stats.new_tokens - 1)
 
@@ -72,7 +73,7 @@ def first_token(model: Any, tokens: list[int]) -> float:
 
 
 def prefill(model: Any) -> dict[str, float]:
-    return {f"prefill_{n}": milliseconds(lambda n=n: first_token(model, prompt(n))) for n in PROMPTS}
+    return {f"prefill_{n}": milliseconds(lambda n=n: first_token(model, prompt(n)), 5) for n in PROMPTS}
 
 
 def first_calls(model: Any) -> dict[str, float]:
@@ -90,7 +91,7 @@ def next_turn(model: Any) -> dict[str, float]:
         text = prompt(4000)
         return first_token(model, text + model.generate(text, 32, **GREEDY).tokens + prompt(32))
 
-    return {"next_turn": milliseconds(run, 3)}
+    return {"next_turn": milliseconds(run)}
 
 
 def streams(model: Any) -> dict[str, float]:
@@ -104,24 +105,24 @@ def streams(model: Any) -> dict[str, float]:
     def alone() -> float:
         return model.generate(prompt(1000), 48, **GREEDY).stats.decode_seconds / 47
 
-    return {"two_streams": milliseconds(run, 3), "step_at_1000": milliseconds(alone, 3)}
+    return {"two_streams": milliseconds(run), "step_at_1000": milliseconds(alone)}
 
 
 def rows(model: Any) -> dict[str, float]:
     sizes = [n for n in (2, 4, 8, 32) if n <= model.manifest.max_batch]
-    return {f"rows_{n}": milliseconds(lambda n=n: step(model, n), 1 if n > 8 else 3) for n in sizes}
+    return {f"rows_{n}": milliseconds(lambda n=n: step(model, n), 1) for n in sizes}
 
 
 def settings(model: Any) -> dict[str, float]:
     penalties = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "logit_bias": {5: 1.0}}
     cases = {"penalties": penalties, "logprobs_0": {"logprobs": 0}, "logprobs_20": {"logprobs": 20}}
     cases["top_p"] = {"temperature": 1.0, "top_k": 0, "top_p": 0.9}
-    return {name: milliseconds(lambda asked=asked: step(model, **asked), 3) for name, asked in cases.items()}
+    return {name: milliseconds(lambda asked=asked: step(model, **asked)) for name, asked in cases.items()}
 
 
 def rounds(model: Any) -> dict[str, float]:
     """Three drafts, and the step that verifies them with the last token, on the GPU's clock."""
-    stats = [model.generate(prompt(512), 64, **GREEDY | {"speculate": 3}).stats for _ in range(4)][1:]
+    stats = [model.generate(prompt(512), 64, **GREEDY | {"speculate": 3}).stats for _ in range(3)]
     times = {name: median(getattr(s, f"{name}_seconds") / s.rounds for s in stats) for name in ("draft", "verify")}
     return {name: round(1e3 * seconds, 4) for name, seconds in times.items()}
 
@@ -142,7 +143,7 @@ def gap(model: Any) -> dict[str, float]:
         first_token(model, text := prompt(3488))
         return first_token(model, text + prompt(512))
 
-    return {"longest_gap": milliseconds(run, 3), "last_chunk": milliseconds(last_chunk, 3)}
+    return {"longest_gap": milliseconds(run), "last_chunk": milliseconds(last_chunk)}
 
 
 def export(folder: Path, name: str) -> None:

@@ -89,7 +89,7 @@ def measure(programs: Path, model: Path, prompts: list[int], rows: list[int]) ->
             raise RuntimeError(f"{program} failed: {done.stderr[-2000:]}")
         return [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
 
-    (decode,) = run("llama-bench", f"-fa 1 -o jsonl -p 0 -n {NEW_TOKENS} -d {CONTEXT}")
+    (decode,) = run("llama-bench", f"-fa 1 -o jsonl -p 0 -n {NEW_TOKENS} -d {CONTEXT} -r 3")
     found = {"decode": median(decode["samples_ns"]) / 1e6 / NEW_TOKENS}
     for prefill in run("llama-bench", f"-fa 1 -o jsonl -p {','.join(map(str, prompts))} -n 0"):
         found[f"prefill_{prefill['n_prompt']}"] = median(prefill["samples_ns"]) / 1e6

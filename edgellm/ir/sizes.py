@@ -11,7 +11,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any, TypeAlias, TypeVar
 
 Term: TypeAlias = tuple[tuple[str, ...], int]  # sorted symbols, coefficient
@@ -131,6 +131,8 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def symbols(size: Size) -> set[str]:
+    if isinstance(size, int):
+        return set()
     return compute(size, lambda _: set(), lambda name: {name}, lambda _, a, b: a | b)
 
 
@@ -140,9 +142,15 @@ def substitute(size: Size, values: Mapping[str, Size]) -> Size:
 
 def evaluate(size: Size, values: Mapping[str, int] | None = None) -> int:
     """The size as a number. With no `values` it must already be one."""
-    result = size if isinstance(size, int) else compute(size, int, (values or {}).__getitem__, _join)
+    result = size if isinstance(size, int) else _evaluated(size, tuple((values or {}).items()))
     assert isinstance(result, int)
     return result
+
+
+@lru_cache(maxsize=4096)
+def _evaluated(size: Polynomial, values: tuple[tuple[str, int], ...]) -> Size:
+    """Every layer of a group asks for the same grids."""
+    return compute(size, int, dict(values).__getitem__, _join)
 
 
 def as_line(size: Size) -> tuple[str, int, int] | None:

@@ -25,6 +25,7 @@ class Layout(NamedTuple):
     warps: int
     split: int
     resident: int
+    runs: int  # of each row of the matrix, in a step
 
     @property
     def height(self) -> int:
@@ -37,16 +38,19 @@ def tile_rows(dtype: DType, max_rows: int) -> int:
 
 
 def choose_layout(m: Matmul, target: Target) -> Layout:
-    rows = tile_rows(m.dtype, m.max_rows)
+    rows, runs = tile_rows(m.dtype, m.max_rows), 4 if m.storage.format else 8
+    ample = target.shared_memory >= AMPLE_SHARED
     if m.chosen:  # many short tiles, of which each hides the start and the end of the others
-        return Layout(rows, 16, 4, 1, 3)
+        return Layout(rows, 16, 4, 1, 3, runs)
+    if not m.storage.format and m.inner >= 4096 and ample:  # longer reads suit DRAM better
+        return Layout(rows, 32, 8, 2, 1, 2 * runs)
     if m.max_rows <= FEW_ROWS or not m.storage.format or m.dtype is DType.F32:
-        return Layout(rows, 32, 8, 2, 2 if rows == 32 else 1)
+        return Layout(rows, 32, 8, 2, 2 if rows == 32 else 1, runs)
     # Each unpacked weight serves 128 rows. The taller tile is the faster, unless there are too few of them.
-    tall = Layout(128, 128, 8, 1, 1)
+    tall = Layout(128, 128, 8, 1, 1, runs)
     waves = _across(m, tall) * ceil_div(m.max_rows, tall.rows) / target.multiprocessors
     enough = waves >= 1 or (waves > 0.5 and m.inner > 4096)
-    return tall if enough and target.shared_memory >= AMPLE_SHARED else tall._replace(split=2)
+    return tall if enough and ample else tall._replace(split=2)
 
 
 def gemm_launch(m: Matmul, target: Target, sorted_tiles: Size = 0) -> Launch:
@@ -59,7 +63,7 @@ def gemm_launch(m: Matmul, target: Target, sorted_tiles: Size = 0) -> Launch:
     wave = kernel.resident * target.multiprocessors
     tiles = apply("floordiv", m.rows + layout.rows - 1, layout.rows) * _across(m, layout)
     whole = apply("floordiv", tiles - 1, wave) * wave
-    parts = max(1, min(MAX_PARTS, ceil_div(m.inner, _depth(m)) // PART_STEPS))
+    parts = max(1, min(MAX_PARTS, ceil_div(m.inner, layout.runs * m.run) // PART_STEPS))
     # The last wave's tiles are cut into equal parts, or across their borders if an eighth of the GPU would be idle.
     left = tiles - whole
     idle = wave - left * apply("floordiv", wave, left)
@@ -74,13 +78,8 @@ def _across(m: Matmul, layout: Layout) -> int:
     return ceil_div(m.outputs, layout.height // 2 if m.gated else layout.height)
 
 
-def _depth(m: Matmul) -> int:
-    """The weights of a row in one step."""
-    return m.run * (4 if m.storage.format else 8)
-
-
 def _kernel(m: Matmul, layout: Layout, target: Target) -> Kernel:
-    depth, group, size = _depth(m), m.storage.group, m.dtype.itemsize
+    depth, group, size = layout.runs * m.run, m.storage.group, m.dtype.itemsize
     unit = gcd(max(group, m.run), depth) if group else depth
     span_units = 16 if depth > 2 * unit and target.shared_memory >= AMPLE_SHARED else 8
     stage = layout.height * depth * m.bits // 8 + layout.rows * depth * size

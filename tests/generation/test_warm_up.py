@@ -25,8 +25,10 @@ def test_a_loaded_model_is_ready_for_any_length(no_builds, tmp_path, monkeypatch
         monkeypatch.setenv("EDGELLM_CACHE", str(tmp_path / "cache"))
         Driver().install(monkeypatch)
     prompts = [[0] * 16, *(tiny.prompt(length, length) for length in LENGTHS)]  # the first is the rehearsal's own
-    with contextlib.closing(edgellm.load(tmp_path / "bundle")) as model:
-        with mock.patch.object(model.start().machine.device, "capture", side_effect=AssertionError("a new graph")):
-            answers = [model.generate(prompt, 3, temperature=0, speculate=0) for prompt in prompts]
+    with (
+        contextlib.closing(edgellm.load(tmp_path / "bundle")) as model,
+        mock.patch.object(model.start().machine.device, "capture", side_effect=AssertionError("a new graph")),
+    ):
+        answers = [model.generate(prompt, 3, temperature=0, speculate=0) for prompt in prompts]
     assert [answer.tokens for answer in answers] == [reference.generate(p, 3, temperature=0).tokens for p in prompts]
     assert answers[0].stats.cached_tokens == 0

@@ -1,12 +1,14 @@
 """gemv.cu and gemm.cu on float matrices, against the reference."""
 
+from dataclasses import replace
 from itertools import product
 
 import pytest
-from emulator.device import TARGET
+from emulator.device import TARGET, EmulatedDevice
 from harness import BATCH, BF16, F16, F32, I64, Case, check
 
 from edgellm.base.targets import TARGETS
+from edgellm.ir.packing import Packing
 from edgellm.ir.sizes import ceil_div, evaluate
 from edgellm.kernels.gemm import choose_layout, gemm_launch
 from edgellm.kernels.matmul import Matmul, Storage
@@ -77,6 +79,17 @@ def test_up_to_64_rows_take_one_gemm(device, dtype, inner, outputs):
     c = Case(batch=64)
     out = c.add(c.input(dtype, BATCH, 1, outputs), linear(c, c.input(dtype, BATCH, 1, inner), outputs, bias=True))
     check(device, c, out, at=[{"batch": 9}, {"batch": 33}, {"batch": 64}], expect=["gemm"])
+
+
+@pytest.mark.parametrize("where", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("packing", "rows", "inner"), [(None, 40, 4104), (Packing("nvfp4", 16), 130, 1056)], ids=str)
+def test_the_tiles_that_need_ample_shared_memory(request, where, packing, rows, inner):
+    device = request.getfixturevalue("gpu") if where == "gpu" else EmulatedDevice(TARGETS["sm87"])
+    device.target, c = replace(device.target, multiprocessors=3), Case(batch=rows)
+    weight = c.packed(packing, BF16, 280, inner) if packing else c.weight(BF16, 280, inner)
+    y = c.op("linear", c.input(BF16, BATCH, 1, inner), weight, None)
+    out = c.mul(c.op("silu", c.slice(y, 2, 0, 140)), c.slice(y, 2, 140, 140))
+    check(device, c, out, at=[{"batch": rows}], expect=["gemm"])
 
 
 @pytest.mark.parametrize("target", [TARGETS["sm87"], TARGETS["sm90"], TARGET], ids=lambda target: target.name)
