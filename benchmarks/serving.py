@@ -89,7 +89,7 @@ def export(folder: Path, shape: Path = SHAPE, target: str = "auto", max_batch: i
 
 
 class PacedRunner:
-    """Steps take their turns on a GPU that is only a clock: 1.9 ms for one row, and 9 ms for 32 or for a prefill."""
+    """Steps take their turns on a GPU that is only a clock: 1.9 ms for one row, and 4.2 ms for 32 or for a prefill."""
 
     speculator = None
 
@@ -103,7 +103,7 @@ class PacedRunner:
         if isinstance(step, Admit):
             return None
         rows = len(step.requests) if isinstance(step, Decode) else 32
-        self.free_at = max(self.free_at, time.perf_counter()) + (1.9 + 7.1 * (rows - 1) / 31) / 1e3
+        self.free_at = max(self.free_at, time.perf_counter()) + (1.9 + 2.3 * (rows - 1) / 31) / 1e3
         return Launched(step, [self.free_at]) if isinstance(step, Decode) or step.samples else None
 
     def collect(self, launched: Launched) -> list[list[Pick]]:

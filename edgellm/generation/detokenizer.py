@@ -12,10 +12,13 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Collection, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 BROKEN = "\N{REPLACEMENT CHARACTER}"
 MARK = "\ud800"  # half of a character, which no decoded text holds
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+WINDOW = 4  # entries that hold any unfinished UTF-8 sequence
+_ADDED = WeakKeyDictionary[Any, frozenset[int]]()
 
 
 class TextStream:
@@ -36,7 +39,8 @@ class TextStream:
         self._markers = frozenset(markers)
         self._marks: deque[tuple[int, str]] = deque()  # what `marked` has before the character at a place
         self._decoder = Detokenizer(tokenizer)
-        self._shown, self._spelled = StopFinder(stops), StopFinder(stops)
+        self._spelled = StopFinder(stops)
+        self._finders = [StopFinder(stops), self._spelled] if stops else []
         self._sent = 0
 
     def keep_first_space(self) -> None:
@@ -60,23 +64,26 @@ class TextStream:
             if (end := self._find_stop()) is not None:
                 return self._send(end)
         if not last:
-            return self._send(min(finder.safe(self._sent, decoder.settled) for finder in (self._shown, self._spelled)))
+            safe = (finder.safe(self._sent, decoder.settled) for finder in self._finders)
+            return self._send(min(safe, default=decoder.settled))
         self._follow(decoder.end_bytes())
         end = self._find_stop()
         return self._send(len(decoder.text) if end is None else end)
 
     def _skipped(self, token: int) -> str:
         """The spelling of a special token that is left out of the text."""
-        if not self.skip_special_tokens or _decode(self.tokenizer, [token], skip_special_tokens=True):
+        if not self.skip_special_tokens or token not in _added_tokens(self.tokenizer):
+            return ""
+        if _decode(self.tokenizer, [token], skip_special_tokens=True):
             return ""
         return _decode(self.tokenizer, [token])
 
     def _follow(self, changed: int) -> None:
-        for finder in (self._shown, self._spelled):
+        for finder in self._finders:
             finder.replace(changed, self._decoder.text[changed:])
 
     def _find_stop(self) -> int | None:
-        found = [*self._shown.find(), *self._spelled.find()]
+        found = [each for finder in self._finders for each in finder.find()]
         if not found:
             return None
         self.stopped, (place, self.stop_string) = True, min(found)
@@ -157,8 +164,9 @@ class Detokenizer:
         self.tokenizer = tokenizer
         self.text: list[str] = []
         self.settled = 0
-        # Each entry is a token, or the byte tokens of one character. Four hold any unfinished UTF-8 sequence.
-        self._window: deque[list[int]] = deque(maxlen=4)
+        # Each entry is a token, or the byte tokens of one character.
+        self._window: list[list[int]] = []
+        self._decoded: str | None = None  # the window's text, if it is known
         # Of the run of byte tokens that the text ends in:
         self._utf8 = codecs.getincrementaldecoder("utf-8")()
         self._unfinished: list[int] = []
@@ -168,6 +176,7 @@ class Detokenizer:
     def follow(self, tokens: list[int]) -> None:
         """Decode as if these had come first."""
         self._window.append(tokens)
+        self._decoded = None
 
     def push(self, token: int) -> int:
         """Returns the first place in `text` that has changed, which is its old length if it only grew."""
@@ -187,8 +196,11 @@ class Detokenizer:
         return changed
 
     def _append(self, tokens: list[int]) -> int:
+        if len(self._window) >= 3 * WINDOW:  # it is cut back only now and then, so most tokens take one decoding
+            self._window, self._decoded = self._window[-WINDOW:], None
         window = [token for entry in self._window for token in entry]
-        before, after = _decode(self.tokenizer, window), _decode(self.tokenizer, window + tokens)
+        before = _decode(self.tokenizer, window) if self._decoded is None else self._decoded
+        after = self._decoded = _decode(self.tokenizer, window + tokens)
         self._window.append(tokens)
         completed = before.endswith(BROKEN) and not after.startswith(before)
         changed = len(self.text) - completed
@@ -221,11 +233,17 @@ class Detokenizer:
         while changed < len(self.text) and self.text[changed] == BROKEN:
             changed += 1
         self.text[self._run_start :] = BROKEN * self._run_bytes
-        self._window.clear()
-        self._window.append(self._unfinished)
+        self._window, self._decoded = [self._unfinished], None
         self._utf8.reset()
         self._unfinished, self._run_broken, self.settled = [], True, len(self.text)
         return changed
+
+
+def _added_tokens(tokenizer: Any) -> frozenset[int]:
+    """No other token can be special."""
+    if tokenizer not in _ADDED:
+        _ADDED[tokenizer] = frozenset([*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids])
+    return _ADDED[tokenizer]
 
 
 def _decode(tokenizer: Any, tokens: list[int], skip_special_tokens: bool = False) -> str:

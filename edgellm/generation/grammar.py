@@ -9,19 +9,23 @@ from __future__ import annotations
 import copy
 import json
 import math
+import os
 from collections.abc import Collection, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgellm.errors import EdgeLLMError, first_line
+from edgellm.ir.sizes import ceil_div
 from edgellm.runtime.sampling import Sampling
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLExecutor, LLMatcher
 
 END = "<|end of edgellm's grammar|>"  # llguidance needs one EOS token. Ours differ by request, so it gets this one
+MASK_THREADS = 8  # more only wait for the slowest mask
 DEAD_END = "it allows no token here that the tokenizer has and the settings do not ban"
 
 
@@ -50,7 +54,7 @@ class GrammarCompiler:
         from llguidance import LLMatcher, LLParserLimits
 
         matcher = LLMatcher(self.tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
-        grammar = Grammar(matcher, sampling, self.vocabulary, self.end)
+        grammar = Grammar(matcher, sampling, self.vocabulary, self.end, self.tokenizer.vocab_size)
         possible = not matcher.is_error() and grammar.allowed().any()
         if matcher.is_error():
             raise EdgeLLMError(f"The grammar cannot be enforced: {matcher.get_error().strip()[:500]}")
@@ -59,16 +63,28 @@ class GrammarCompiler:
         return grammar
 
 
+@cache
+def _executor() -> LLExecutor:
+    from llguidance import LLExecutor
+
+    return LLExecutor(min(MASK_THREADS, os.cpu_count() or 1))
+
+
+def is_kept_from_text(name: str, special: bool) -> bool:
+    """Whether llguidance takes an added token for a control token."""
+    return special or (name.startswith("<") and name.endswith(">"))
+
+
 def _unspellable(tokenizer: str) -> str:
     """A tokenizer.json in which no text becomes a control token, so a grammar can name one only by its id.
 
     llguidance tokenizes text that a grammar forces. If that spelled a control token, it would demand it and then
-    reject it. It takes any added token in angle brackets for one.
+    reject it.
     """
     data = json.loads(tokenizer)
     model, names = data["model"], {}
     for token in data["added_tokens"]:
-        if token["special"] or (token["content"].startswith("<") and token["content"].endswith(">")):
+        if is_kept_from_text(token["content"], token["special"]):
             names[token["content"]] = token["content"] = f"{END[:-2]} {token['id']}|>"
     if isinstance(vocab := model["vocab"], dict):
         model["vocab"] = {names.get(piece, piece): token for piece, token in vocab.items()}
@@ -84,7 +100,9 @@ def _unspellable(tokenizer: str) -> str:
 class Grammar:
     """Follows one request's output. A mask has a bit for each token, from the lowest bit of its first byte on."""
 
-    def __init__(self, matcher: LLMatcher, sampling: Sampling, vocabulary: int, end: int) -> None:
+    def __init__(self, matcher: LLMatcher, sampling: Sampling, vocabulary: int, end: int, size: int) -> None:
+        """`size` counts the matcher's tokens, of which the model has `vocabulary`."""
+        self._words = ceil_div(size, 32)
         self._matcher, self._sampling, self._vocabulary, self._count = matcher, sampling, vocabulary, 0
         banned = [token for token, bias in sampling.logit_bias.items() if bias == -math.inf]
         self._all, self._not_first = self._bits((), others=True), self._bits(sampling.begin_suppress_tokens)
@@ -103,9 +121,24 @@ class Grammar:
         """The text is whole and cannot go on, but no stop token may say so."""
         return not self._may_stop(0) and self._matcher.is_accepting() and not self.allowed().any()
 
+    @staticmethod
+    def next_masks(grammars: Sequence[Grammar]) -> list[NDArray[np.uint8]]:
+        """The first of each one's `masks`. Several are computed side by side, in llguidance's threads."""
+        if len(grammars) < 2:
+            return [grammar.masks()[0] for grammar in grammars]
+        from llguidance.numpy import fill_next_token_bitmask_par
+
+        rows = np.empty((len(grammars), grammars[0]._words), np.int32)
+        fill_next_token_bitmask_par(_executor(), [(each._matcher, n) for n, each in enumerate(grammars)], rows)
+        masks = (grammar._restrict(row.data, 0) for grammar, row in zip(grammars, rows, strict=True))
+        return [mask if mask.any() else grammar._all for grammar, mask in zip(grammars, masks, strict=True)]
+
     def allowed(self, ahead: int = 0) -> NDArray[np.uint8]:
         """For the next token, while the matcher is `ahead` drafts past the output."""
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8, len(self._text)) & self._text
+        return self._restrict(self._matcher.compute_bitmask(), ahead)
+
+    def _restrict(self, matched: bytes | memoryview, ahead: int) -> NDArray[np.uint8]:
+        mask = np.frombuffer(matched, np.uint8, len(self._text)) & self._text
         if self._may_stop(ahead) and self._matcher.is_accepting():
             mask |= self._stops
         return mask if self._count + ahead else mask & ~self._not_first

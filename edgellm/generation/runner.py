@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edgellm.generation.grammar import Grammar
 from edgellm.generation.request import Request
 from edgellm.generation.scheduler import MAX_PREFILLS
 from edgellm.generation.speculation import ROUND_TOKENS, Speculator
@@ -200,9 +201,9 @@ class Runner:
 
     def _pick(self, requests: tuple[Request, ...], slots: tuple[int, ...], done: Any) -> None:
         """Queues the rest of a step without drafts, from its logits on."""
-        for row, request in enumerate(requests):
-            if request.grammar:
-                self.sampler.mask(row, request.grammar.masks()[0])
+        grammars = {row: request.grammar for row, request in enumerate(requests) if request.grammar}
+        for row, mask in zip(grammars, Grammar.next_masks(list(grammars.values())), strict=True):
+            self.sampler.mask(row, mask)
         rows, _ = batch_bucket(len(requests), self.traits.slots)
         self.device.replay(("sample", rows), partial(self.sample, rows))
         self.device.record(done)

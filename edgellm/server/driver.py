@@ -1,4 +1,4 @@
-"""The thread that runs a text model's steps for all of its requests. It wakes the event loop once for a step."""
+"""The thread that runs a text model's steps for all of its requests. It wakes the event loop at most once a step."""
 
 from __future__ import annotations
 
@@ -12,6 +12,10 @@ from edgellm.generation.responses.structure import ToolCall
 from edgellm.generation.session import Session
 from edgellm.server.channel import Channel
 from edgellm.tasks.generate import Answer, Generation, Logprob, Stats
+
+# A write to a client costs more than its token, and holds the GIL. So where many streams take quick steps, a write
+# has several tokens. With one stream, or with slow steps, each goes out at once.
+SECONDS_FOR_A_WRITE = 0.0005
 
 
 class Delta(NamedTuple):
@@ -77,6 +81,8 @@ class Driver:
         self.session, self._on_answer, self._on_fault = session, on_answer, on_fault
         self._arrivals: SimpleQueue[Job | None] = SimpleQueue()
         self._rows: list[_Row] = []
+        self._news: list[tuple[Job, Delta | Exception]] = []
+        self._delivered = 0.0
         self._thread = threading.Thread(target=self._run, name="edgellm-driver", daemon=True)
         self._thread.start()
 
@@ -106,8 +112,8 @@ class Driver:
 
     def _step(self) -> bool:
         """Whether there is more to do. It takes a further step to free the slots of those that have ended."""
-        news: list[tuple[Job, Delta | Exception]] = []
-        scheduler, stepped = self.session.scheduler, True
+        news, scheduler, stepped = self._news, self.session.scheduler, True
+        starting = [row for row in self._rows if not row.request.read]
         for row in self._rows:
             row.request.cancelled |= row.job.channel.closed
         try:
@@ -125,7 +131,9 @@ class Driver:
             for row in ended:
                 self._rows.remove(row)
                 self._on_answer(row.result.stats)
-        if news:
+        due = time.perf_counter() - self._delivered >= SECONDS_FOR_A_WRITE * (len(self._rows) - 1)
+        if news and (due or ended or any(row.request.read for row in starting)):
+            self._news, self._delivered = [], time.perf_counter()
             news[0][0].channel.loop.call_soon_threadsafe(_deliver, news)
         return bool(self._rows or (stepped and (scheduler.running or scheduler.waiting)))
 

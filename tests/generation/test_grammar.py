@@ -12,7 +12,7 @@ from tokenizers import decoders
 from transformers import AutoTokenizer
 
 from edgellm.errors import EdgeLLMError
-from edgellm.generation.grammar import GrammarCompiler
+from edgellm.generation.grammar import Grammar, GrammarCompiler
 from edgellm.generation.request import Request
 from edgellm.runtime.sampling import Sampling, pick
 
@@ -54,6 +54,18 @@ def test_a_stop_token_is_allowed_only_where_the_text_is_whole():
 def test_the_settings_ban_tokens_from_a_mask():
     banned = {"logit_bias": {ids("b")[0]: -np.inf}, "begin_suppress_tokens": ids("c"), "min_new_tokens": 2}
     assert texts(grammar_of("[abc]*", stop_tokens=[STOP], **banned).masks(ids("aa"))) == ["a", "ac", "!ac"]
+
+
+@pytest.mark.parametrize("vocabulary", [211, 300])
+def test_masks_that_are_computed_together_are_those_of_each_alone(vocabulary):
+    """The third has ended, the fourth is at a dead end, and the last has been given a token that it does not allow."""
+    cases = [("a[bc]+", ""), ("a[bc]+", "ab"), ("a", "a"), ("a!", "a"), ("ab", "b")]
+    grammars = [grammar_of(pattern, vocabulary, stop_tokens=[STOP]) for pattern, _ in cases]
+    for grammar, (_, text) in zip(grammars, cases, strict=True):
+        grammar.rewind(ids(text))
+    together = Grammar.next_masks(grammars)
+    assert texts(together[:3]) == ["a", "!bc", "!"]
+    np.testing.assert_array_equal(together, [grammar.masks()[0] for grammar in grammars])
 
 
 def test_rows_of_the_logits_that_have_no_token_are_never_allowed():

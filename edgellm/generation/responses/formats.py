@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from edgellm.generation.chat_template import PROBE, rendered, text_messages
+from edgellm.generation.grammar import is_kept_from_text
 from edgellm.generation.responses.calls import CALL_FORMS, HARMONY, HERMES, CallForm
 from edgellm.generation.responses.cursor import Markers
 
@@ -124,9 +125,8 @@ class ChatFormat:
         return rendered(text_messages(messages, self.tokenizer, variables), self.tokenizer, variables)
 
     def _markers_of(self, names: tuple[str, ...]) -> Markers:
-        """A token is what llguidance keeps out of text: an added one that is special, or is in angle brackets."""
         if names not in self._markers:
             added = {name: entry for name, entry in self.added.items() if any(name in marker for marker in names)}
-            tokens = {name: n for name, (n, special) in added.items() if special or name[0] + name[-1] == "<>"}
+            tokens = {name: n for name, (n, special) in added.items() if is_kept_from_text(name, special)}
             self._markers[names] = Markers(tokens)
         return self._markers[names]
