@@ -70,7 +70,8 @@ def test_interrupts_threads_and_an_abandoned_stream_leave_the_model_usable(case)
     reference = edgellm.load(case.path, "cpu")
     alone = [case.ask(reference, n) for n in (0, 1)]
     assert alone[0] != alone[1]
-    model = case.load()
+    (model := case.load()).close()
+    model.start()  # with its graphs still to capture
     for calls in (
         ["context"],
         ["cuStreamBeginCapture"],
@@ -89,6 +90,14 @@ def test_interrupts_threads_and_an_abandoned_stream_leave_the_model_usable(case)
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda n: case.ask(model, n), (1, 0, 1))) == [alone[1], alone[0], alone[1]]
         assert first + [x for piece in pool.submit(list, stream).result() for x in piece] == alone[0]
+
+
+@TEXT
+def test_a_load_that_is_interrupted_as_it_warms_up_gives_back_what_it_took(case):
+    before = case.ledger.held()
+    with case.ledger.interrupting("cuGraphUpload"), pytest.raises(KeyboardInterrupt) as interrupt:
+        case.load()
+    assert case.ledger.held() == before, interrupt
 
 
 @EVERY_KIND
