@@ -51,6 +51,7 @@ NOT_RUN = {
     "python benchmarks/serving.py": "server/test_soak.py runs it on a tiny model",
     "EDGELLM_TEST_SLOW=1 pytest tests/server": "it is a part of this suite",
     "curl ": "server/test_manual.py runs it",
+    "python benchmarks/comparison.py": "it needs the benchmarks' results",
     "python benchmarks/report.py": "it needs the benchmarks' results",
     "python -m venv /tmp/makers": "it needs the makers' package",
     "QWEN_TTS_PYTHON=/tmp/makers/bin/python pytest": "it needs the makers' package",
