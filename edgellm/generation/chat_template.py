@@ -12,9 +12,10 @@ TemplateKwargs = Mapping[str, Any] | None
 # transformers takes these for itself, so they would never reach the template.
 RESERVED = (
     *("self", "messages", "conversation", "conversations", "chat_template"),
-    *("add_generation_prompt", "continue_final_message", "tokenize", "tokenizer_kwargs"),
+    *("add_generation_prompt", "continue_final_message", "tokenize", "tokenizer_kwargs", "sanitize_control_tokens"),
     *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
 )
+REASONING = ("reasoning_content", "thinking", "reasoning")  # what messages and templates call it
 PROBE = "Zq probe"  # text that no template writes by itself
 NEXT_TURN = ({"role": "assistant", "content": PROBE}, {"role": "user", "content": PROBE})
 
@@ -23,6 +24,7 @@ def chat_text(messages: Sequence[Any], tokenizer: Any, chat_template_kwargs: Tem
     """The messages in the model's chat template, up to where its answer starts."""
     check_messages(messages)
     variables = check_template_kwargs(chat_template_kwargs)
+    messages = [_with_reasoning_aliases(message) for message in messages]
     try:
         return str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False, **variables))
     except Exception as error:  # a template may raise anything
@@ -86,6 +88,12 @@ def check_messages(messages: Sequence[Any]) -> None:
         raise EdgeLLMError('Each chat message must be a dict with a "role" and a "content".')
     if any(isinstance(message.get("content"), bytes | bytearray) for message in messages):
         raise EdgeLLMError("A message's content is bytes. Decode it to a string.")
+
+
+def _with_reasoning_aliases(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """As later releases of transformers do by themselves, so that a prompt is the same under each."""
+    reasoning = next((message[key] for key in REASONING if message.get(key) is not None), None)
+    return message if reasoning is None else {"thinking": reasoning, **message, "reasoning_content": reasoning}
 
 
 def _as_parts(text: str) -> list[dict[str, str]]:

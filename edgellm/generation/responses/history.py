@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from edgellm.errors import EdgeLLMError
+from edgellm.generation.chat_template import REASONING
 from edgellm.generation.responses.calls import HARMONY, CallForm
 
 Message = dict[str, Any]
@@ -53,7 +54,7 @@ def for_template(messages: list[Message], form: CallForm | None) -> list[Message
         messages = _one_call_each(messages)
     if form is HARMONY:  # its template refuses a call that has both content and reasoning
         return [
-            {"thinking": m["reasoning_content"], **m} if m.get("reasoning_content") and not m.get("content") else m
+            {key: m[key] for key in m if key not in REASONING} if m.get("tool_calls") and m.get("content") else m
             for m in messages
         ]
     return messages

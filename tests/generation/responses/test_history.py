@@ -99,7 +99,14 @@ def test_an_unknown_form_of_call_gives_way_to_hermes():
 def test_parallel_calls_become_a_message_each_with_its_own_result(form):
     text = shown(chats.model(form), tools=TOOLS[:1])
     assert re.findall("Oslo|Rome|Sunny|Snow", text) == ["Oslo", "Snow", "Rome", "Sunny"]
-    assert ("I will ask." in text) == (form == "harmony")
+    assert text.count("I will ask.") == 1  # both templates read it as `thinking`
+
+
+def test_harmony_gets_no_reasoning_beside_a_calls_content():
+    chat = [*CHAT[:2], CHAT[2] | {"content": "One moment."}, *CHAT[3:]]
+    text = shown(chats.model("harmony"), chat, tools=TOOLS[:1])
+    assert "One moment." in text
+    assert "I will ask." not in text
 
 
 @pytest.mark.parametrize("ids", [True, False])
