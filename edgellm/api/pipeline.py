@@ -20,6 +20,7 @@ from edgellm.frontend.families.qwen3_tts.source import SpeechSource
 from edgellm.frontend.families.text_encoder.source import EncoderSource
 from edgellm.frontend.families.vision import trace_tower
 from edgellm.frontend.quantized.choice import LowBits
+from edgellm.frontend.release import suspecting_release
 from edgellm.frontend.source import Source
 from edgellm.frontend.trace import refusal, trace
 from edgellm.frontend.weights import Weights
@@ -67,6 +68,7 @@ def _trace(source: Source) -> tuple[Module, dict[str, Any]]:
     return module, source.images
 
 
+@suspecting_release()
 def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
     progress("Tracing the model")
     options, generation = source.options, source.generation_defaults()
@@ -105,6 +107,7 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
     return Analysis(source, module, plan, manifest, low_bits, drafter)
 
 
+@suspecting_release()
 def export(
     model: object,
     where: Destination,

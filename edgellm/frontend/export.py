@@ -37,7 +37,9 @@ _ALSO_DECOMPOSED = [
 
 
 def is_model_code(filename: str) -> bool:
-    plumbing = filename.endswith(("contextlib.py", "generic.py", "masking_utils.py", "integrations/moe.py"))
+    plumbing = filename.endswith(
+        ("contextlib.py", "generic.py", "deprecation.py", "masking_utils.py", "integrations/moe.py")
+    )
     return not filename.startswith((*_LIBRARIES, "<")) and not plumbing
 
 
@@ -47,6 +49,8 @@ def tracing(model: nn.Module, refusal: Callable[[nn.Module, str], UnsupportedErr
     try:
         with _one_at_a_time, _quiet(), torch.no_grad(), compat.plain_pool_division():
             yield
+    except compat.ContractError:
+        raise
     except Exception as error:
         paths = {id(module): path for path, module in model.named_modules()}
         module = line = ""

@@ -37,7 +37,7 @@ class Step(nn.Module):
         self.tapped_layers = tapped_layers
         self.model, self.capacity, self.hooks = model, capacity, Hooks(model)
         arguments = inspect.signature(model.forward).parameters
-        if "past_key_values" not in arguments:
+        if compat.cache_argument(model) is None:
             raise UnsupportedError("a model that keeps no attention cache")
         # Some embeddings number positions from their padding id, which only they know how to do.
         own_numbering = any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules())
@@ -52,7 +52,7 @@ class Step(nn.Module):
         given = {"input_ids": tokens.long(), **positions}
         given = merged_arguments(self.model, **given, **image) if image else given
         with layer_inputs(self.model, self.tapped_layers) as tapped:
-            logits = self.model(**given, past_key_values=cache, use_cache=True).logits
+            logits = self.model(**given, **compat.with_cache(self.model, cache), use_cache=True).logits
         if cache.convolving or not cache.updated:
             raise UnsupportedError("state that is kept outside the cache's own methods")
         return logits.float(), *tapped, *cache.updated.values()

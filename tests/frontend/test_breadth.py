@@ -23,7 +23,7 @@ def test_it_compiles_and_agrees_with_pytorch(model_type):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "cause"), [("jamba", "recurrent layer other than Gated DeltaNet"), ("rembert", "not causal")]
+    ("model_type", "cause"), [("jamba", "recurrent layer other than Gated DeltaNet"), ("dbrx", "depends on data")]
 )
 def test_it_is_refused_with_a_reason(model_type, cause):
     result = judge(model_type)

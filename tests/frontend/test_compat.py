@@ -2,15 +2,17 @@
 
 import ast
 import inspect
+import re
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 import pytest
 import tiny
 import torch
 from torch import nn
 from torch.fx.experimental.symbolic_shapes import guard_or_false
-from transformers import AttentionInterface, AttentionMaskInterface, LlavaConfig, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache, LlavaConfig, masking_utils
 from transformers.integrations.moe import ExpertsInterface
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
@@ -18,7 +20,10 @@ import edgellm
 from edgellm.errors import CompilerError
 from edgellm.frontend.export import export
 from edgellm.frontend.hf import compat
+from edgellm.frontend.hf.cache import TracingCache
 from edgellm.frontend.hf.hooks import Hooks
+from edgellm.frontend.hf.masks import additive
+from edgellm.frontend.hf.sparse import Selections
 
 aten = torch.ops.aten
 
@@ -181,7 +186,50 @@ def test_a_function_that_transformers_dropped_is_named(monkeypatch, file, name):
 )
 def test_a_hook_takes_the_arguments_of_the_function_that_it_replaces(name, hook):
     ours = list(inspect.signature(hook).parameters)[1:-1]
-    assert list(inspect.signature(getattr(modeling_qwen3_5, name)).parameters)[: len(ours)] == ours
+    assert declared_arguments(modeling_qwen3_5, name)[: len(ours)] == ours
+
+
+def declared_arguments(file, name):
+    """From the source, since a decorator may hide them."""
+    (function,) = (node for node in ast.parse(inspect.getsource(file)).body if getattr(node, "name", "") == name)
+    return [argument.arg for argument in function.args.args]
+
+
+@pytest.mark.skipif(not hasattr(masking_utils, "create_compression_mask"), reason="indexers share no functions yet")
+@pytest.mark.parametrize("past", [0, 5])
+def test_the_hooks_of_an_indexer_give_the_mask_of_the_functions_that_they_replace(past):
+    file, tokens, budget = compat.internal("models.deepseek_v32.modeling_deepseek_v32"), 3, 4
+    cache = DynamicCache()
+    cache.update(*[torch.zeros(1, 1, past, 2)] * 2, 0)
+    keys, scores, config = torch.randn(1, tokens, 2), torch.randn(1, tokens, past + tokens), tiny.config("qwen3")
+    counts = file.create_compression_mask(config, keys, None, cache, layer_idx=0)
+    picked = file.select_indexer_tokens(scores, counts, budget)
+    assert torch.equal(file.prepare_indexer_keys(keys, counts), keys)
+
+    hooks = Selections(lambda: SimpleNamespace(capacity=past + tokens, past=torch.tensor([past])))
+    assert torch.equal(hooks.counts(config, keys), counts)
+    causal = torch.arange(past + tokens) <= past + torch.arange(tokens)[:, None]
+    with mock.patch("edgellm.frontend.hf.sparse.additive_mask", return_value=additive(causal, keys.dtype)[None, None]):
+        for indices in (picked, hooks.pick(scores, counts, budget)):
+            expected = file.build_attention_mask_from_topk(config, picked, keys, past + tokens)
+            assert torch.equal(hooks.mask(config, indices, keys, past + tokens), expected)
+
+
+def test_a_model_takes_its_cache_and_returns_it():
+    model, cache = tiny.model("qwen3", num_hidden_layers=1), DynamicCache()
+    output = model(torch.tensor([[3, 4]]), use_cache=True, **compat.with_cache(model, cache))
+    assert compat.returned_cache(output) is cache
+    assert cache.get_seq_length() == 2
+    assert compat.cache_argument(model.model.layers[0].self_attn) == compat.cache_argument(model)
+    with pytest.raises(CompilerError, match="Linear takes its cache under an unknown name"):
+        compat.with_cache(model.lm_head, cache)
+
+
+def test_our_cache_has_each_method_of_the_stock_one_that_a_recurrent_layer_calls():
+    source = inspect.getsource(modeling_qwen3_5)
+    called = set(re.findall(r"\bcache(?:_params)?\.(\w+)\(", source)) - {"increase_count"}  # not while recording
+    assert "update_recurrent_state" in called
+    assert called <= vars(TracingCache).keys()
 
 
 def test_a_model_calls_the_implementations_that_are_registered_and_selected():
@@ -211,6 +259,14 @@ def test_attention_is_selected_in_one_config_and_for_one_block():
 def test_the_gate_of_experts():
     experts, x = tiny.model("qwen3-moe", num_hidden_layers=1).model.layers[0].mlp.experts, torch.randn(3, 8)
     assert torch.equal(compat.apply_gate(experts, x), nn.functional.silu(x[:, :4]) * x[:, 4:])
+
+
+def test_the_norm_after_experts():
+    experts = tiny.model("qwen3-moe", num_hidden_layers=1).model.layers[0].mlp.experts
+    outputs, chosen = torch.randn(3, 2, 4), torch.arange(6).view(3, 2)
+    assert compat.apply_post_norm(experts, outputs, chosen) is outputs
+    experts.has_post_expert_norm, experts._apply_post_expert_norm = True, lambda rows, ids: rows * ids[:, None]
+    assert torch.equal(compat.apply_post_norm(experts, outputs, chosen), outputs * chosen[..., None])
 
 
 def test_what_stays_in_float32():

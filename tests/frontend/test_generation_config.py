@@ -33,9 +33,8 @@ def defaults(model, tmp_path):
 
 def test_every_field_of_transformers_is_classified_once():
     classified = [*APPLIED, *NOT_APPLIED, *NO_EFFECT]
-    assert sorted(classified) == sorted(
-        [*vars(GenerationConfig()), "presence_penalty", "frequency_penalty", "logit_bias"]
-    )
+    fields = {*vars(GenerationConfig()), "_commit_hash"}  # which later releases have dropped
+    assert sorted(classified) == sorted([*fields, "presence_penalty", "frequency_penalty", "logit_bias"])
 
 
 def test_transformers_own_defaults_add_nothing(defaults, caplog):

@@ -117,7 +117,7 @@ def prompt(length, seed=0, vocabulary=211):
 @torch.no_grad()
 def logits(made, ids):
     ids = torch.tensor([ids], device=made.device)
-    return made(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0].float().cpu().numpy()
+    return made(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits[0].float().cpu().numpy()
 
 
 def error(out, expected):

@@ -12,6 +12,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.image_utils import load_image
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+from edgellm.frontend.hf import compat
+
 SPECIAL = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 IDS = {"vision_start_token_id": 256, "vision_end_token_id": 257, "image_token_id": 258, "video_token_id": 259}
 TEMPLATE = (
@@ -113,7 +115,8 @@ def logits(made, chat, following=(), **changes):
     made.model.rope_deltas = None
     outputs = [made(**given, use_cache=True)]
     for token in following:
-        outputs.append(made(torch.tensor([[token]]), past_key_values=outputs[-1].past_key_values, use_cache=True))
+        cache = compat.with_cache(made, compat.returned_cache(outputs[-1]))
+        outputs.append(made(torch.tensor([[token]]), use_cache=True, **cache))
     return torch.cat([output.logits[0] for output in outputs]).float().numpy()
 
 

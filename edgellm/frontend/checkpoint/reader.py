@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from edgellm.errors import CheckpointError, UnsupportedError, first_line
 from edgellm.frontend.checkpoint.adapter import Adapter
@@ -19,9 +17,11 @@ from edgellm.frontend.checkpoint.files import weight_files
 from edgellm.frontend.checkpoint.formats import FLOATS, Layer, find_layers
 from edgellm.frontend.checkpoint.scheme import Scheme, refuse
 from edgellm.frontend.checkpoint.tensor_files import Stored, open_tensors
+from edgellm.frontend.hf import compat
 
 CALIBRATION = r"\.(input|input_global|output|[qkv]|kv|prob)_(scale|zero_point)$|\.(qzeros|g_idx)$"
 Entries = Sequence[tuple[str, str]]  # stored keys, each with its converter's pattern
+_loading = partial(compat.internal, "core_model_loading")
 
 
 class Checkpoint:
@@ -38,9 +38,9 @@ class Checkpoint:
     ) -> None:
         """`others` are more folders of weights. `files` stand in for weights that are in no folder yet."""
         self.folder, self.model = folder, model
-        mapping = get_model_conversion_mapping(model)
-        self._renamings = [entry for entry in mapping if isinstance(entry, WeightRenaming)]
-        self._converters = [entry for entry in mapping if isinstance(entry, WeightConverter)]
+        mapping = compat.internal("conversion_mapping", "get_model_conversion_mapping")(model)
+        self._renamings = [entry for entry in mapping if isinstance(entry, _loading("WeightRenaming"))]
+        self._converters = [entry for entry in mapping if isinstance(entry, _loading("WeightConverter"))]
         self._wanted = model.state_dict()
         if files is None:
             files = open_tensors(path for each in (folder, *others) for path in weight_files(each))
@@ -58,7 +58,7 @@ class Checkpoint:
         self.stored = {key: each.shape for key, each in (self.headers | self.layers).items()}
         self.keys: dict[str, list[tuple[str, str]]] = {}  # first name made -> (stored key, converter's pattern)
         self.converters = {pattern: entry for entry in self._converters for pattern in entry.source_patterns}
-        for key in sorted(self.stored, key=dot_natural_key):
+        for key in sorted(self.stored, key=_loading("dot_natural_key")):
             name, pattern = self._rename(key, self._converters)
             if name in self._wanted:
                 self.keys.setdefault(name, []).append((key, pattern))
@@ -120,7 +120,8 @@ class Checkpoint:
         return [key for key in self.unused(self.origins) if not re.search(expected, key)]
 
     def _rename(self, key: str, converters: list[Any]) -> tuple[str, str]:
-        name, pattern = rename_source_key(key, self._renamings, converters, self.model.base_model_prefix, self._wanted)
+        rename = _loading("rename_source_key")
+        name, pattern = rename(key, self._renamings, converters, self.model.base_model_prefix, self._wanted)
         return (key, "") if name not in self._wanted and key in self._wanted else (name, pattern or "")
 
     def _convert(self, first: str, entries: Entries, read: Callable[[str], Any]) -> dict[str, torch.Tensor]:

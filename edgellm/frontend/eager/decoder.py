@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from numpy.typing import NDArray
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig
 
 from edgellm.errors import CheckpointError, first_line
 from edgellm.frontend.checkpoint.adapter import find_base
 from edgellm.frontend.checkpoint.files import fetch_weights, tidied
 from edgellm.frontend.checkpoint.scheme import read_scheme
-from edgellm.frontend.checkpoint.vision_settings import has_tower
+from edgellm.frontend.hf import compat, skeleton
 from edgellm.frontend.quantized.original import Rounding, dequantized_model
 
 
@@ -25,7 +25,7 @@ def load_original(
     if adapter or read_scheme(path).method:
         return dequantized_model(name, dtype, trust_remote_code, vision)
     fetch_weights(name)
-    with tidied(path) as folder:
+    with tidied(path) as folder, skeleton.without_missing_towers():
         return auto(AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)).from_pretrained(
             folder, dtype=getattr(torch, dtype), attn_implementation="eager", trust_remote_code=trust_remote_code
         )
@@ -43,8 +43,8 @@ def run_eager(
     """The output of each of `layers`, and the "logits", with one row for each token. An `image` adds "tower"."""
 
     def auto(config: Any) -> Any:
-        whole = has_tower(config) and any(".language_model." in layer for layer in layers)
-        return AutoModelForImageTextToText if whole else AutoModelForCausalLM
+        in_text_model = dict(skeleton.from_config(config, torch.float32, trust_remote_code).named_modules())
+        return skeleton.auto_class(config, whole=any(layer not in in_text_model for layer in layers))
 
     results: dict[str, NDArray[Any]] = {}
     try:
@@ -63,7 +63,8 @@ def run_eager(
         module.register_forward_hook(keep)
     ids = torch.tensor([tokens])
     with torch.no_grad():
-        output = model(ids, attention_mask=torch.ones_like(ids), past_key_values=cache, use_cache=cache is not None)
+        cached = {"use_cache": cache is not None, **compat.with_cache(model, cache)}
+        output = model(input_ids=ids, attention_mask=torch.ones_like(ids), **cached)
         if image:
             results["tower"] = model.base_model.visual(*map(torch.from_numpy, image)).pooler_output.float().numpy()
     results["logits"] = output.logits[0].float().numpy()

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from edgellm.errors import CheckpointError, first_line
 from edgellm.frontend.eager.decoder import load_original
+from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.skeleton import auto_class
 
 
@@ -21,7 +22,7 @@ def run_eager_pair(
         with torch.no_grad():
             given = torch.from_numpy(source)[None].to(torch.long if source.ndim == 1 else model.dtype)
             result = model(given, decoder_input_ids=torch.tensor([tokens]), use_cache=True)
-            cache = result.past_key_values
+            cache = compat.returned_cache(result)
             parts = {"cross_keys": cache.cross_attention_cache, "keys": cache.self_attention_cache}
     except Exception as error:
         raise CheckpointError(

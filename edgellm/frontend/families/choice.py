@@ -19,6 +19,7 @@ from edgellm.frontend.families.qwen3_tts.config import is_qwen3_tts
 from edgellm.frontend.families.qwen3_tts.source import SpeechSource
 from edgellm.frontend.families.text_encoder.recipe import MODULES, list_modules, read_recipe
 from edgellm.frontend.families.text_encoder.source import EncoderSource
+from edgellm.frontend.release import suspecting_release
 from edgellm.frontend.source import Source, folder_of
 
 GENERATORS = (  # these also hold the classes that a program has registered
@@ -26,11 +27,13 @@ GENERATORS = (  # these also hold the classes that a program has registered
     auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING,
     auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    auto.MODEL_FOR_MULTIMODAL_LM_MAPPING,
 )
 ENCODERS = auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys() - auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.keys()
 OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForQuestionAnsweringSimple", "ForMultipleChoice")
 
 
+@suspecting_release()
 def open_source(model: object, options: Options) -> Source:
     folder: Path | None
     if isinstance(model, PreTrainedModel) and not model.can_generate():

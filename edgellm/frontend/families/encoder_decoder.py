@@ -14,6 +14,7 @@ from edgellm.errors import UnsupportedError
 from edgellm.frontend.export import decomposed, export, refusing, tracing
 from edgellm.frontend.families import whisper
 from edgellm.frontend.families.whisper_rules import Rules
+from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.cache import TracingCache
 from edgellm.frontend.hf.cross_attention import CrossCache, CrossHooks, LockstepCache
 from edgellm.frontend.settings import read_settings
@@ -36,8 +37,8 @@ class TracedPart(nn.Module):
         self.hooks.cache, self.hooks.lengths = own, cross.lengths
         if self.takes_positions:
             source["decoder_position_ids"] = past[:, None] + torch.arange(tokens.shape[1])
-        cache = EncoderDecoderCache(own, cross)
-        result = self.model(decoder_input_ids=tokens.long(), past_key_values=cache, use_cache=True, **source)
+        cache = compat.with_cache(self.model, EncoderDecoderCache(own, cross))
+        result = self.model(decoder_input_ids=tokens.long(), use_cache=True, **cache, **source)
         if not own.updated or not cross.states:
             raise UnsupportedError("state that is kept outside the cache's own methods")
         return result

@@ -24,6 +24,10 @@ class HiddenState:
     def __getitem__(self, index: object) -> NoReturn:
         self.__getattr__("")
 
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        cls().__getattr__("")
+
 
 class TracingCache(Cache):  # type: ignore[misc]
     def __init__(self, capacity: int, past: Tensor, count: Tensor, length: Tensor) -> None:
@@ -46,6 +50,8 @@ class TracingCache(Cache):  # type: ignore[misc]
         return self._append(f"{layer_idx}.keys", key_states), self._append(f"{layer_idx}.values", value_states)
 
     def _append(self, name: str, new: Tensor) -> Tensor:
+        if new.shape[3] == 0:  # as the rotary part of the keys is, in a layer with no RoPE
+            return new.new_zeros(*new.shape[:2], self.capacity, 0)
         cache = self.declare(name, "cache", (new.shape[1], self.capacity, new.shape[3]), new.dtype)
         self.updated[name] = ops.kv_update(cache, new.transpose(1, 2), self.past)
         return self.updated[name]
@@ -54,6 +60,17 @@ class TracingCache(Cache):  # type: ignore[misc]
         self.convolving.append(f"{layer_idx}.conv{state_idx or ''}")
         return conv_states
 
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Any:
+        return HiddenState()
+
+    get_recurrent_state = get_conv_state
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        return True
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        return 0
+
     def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0, **_: Any) -> Tensor:
         if not any(recurrent_states is state for state in self.updated.values()):
             raise UnsupportedError("a recurrent layer other than Gated DeltaNet")
@@ -61,6 +78,16 @@ class TracingCache(Cache):  # type: ignore[misc]
 
     def update_indexer(self, indexer_key_states: Tensor, layer_idx: int) -> Tensor:
         return self._append(f"{layer_idx}.indexer", indexer_key_states[:, None])[:, 0]
+
+    def update_compressed_states(
+        self, states: Tensor, layer_idx: int, attention_mask: Tensor, query_length: int, group_size: int = 1, **_: Any
+    ) -> Tensor:
+        if group_size != 1:
+            self.get_compression_tail(layer_idx)
+        return self.update_indexer(states, layer_idx)
+
+    def get_compression_tail(self, layer_idx: int, name: str = "") -> NoReturn:
+        raise UnsupportedError("a cache that compresses groups of tokens")
 
     def has_previous_state(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -82,6 +109,12 @@ class TracingCache(Cache):  # type: ignore[misc]
     @property
     def is_sliding(self) -> list[bool]:
         return [False]
+
+    is_linear = is_dummy = is_sliding
+
+    @property
+    def is_initialized(self) -> bool:
+        return True
 
     @property
     def is_compileable(self) -> bool:

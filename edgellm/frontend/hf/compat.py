@@ -7,7 +7,9 @@ which a plain module does not need: callers pass its objects in.
 from __future__ import annotations
 
 import importlib
+import inspect
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
@@ -33,13 +35,44 @@ __all__ = [
 
 Hook = Callable[..., Any]
 _aten = torch.ops.aten
+NEWEST_TESTED = {"torch": (2, 13), "transformers": (5, 27)}
 
 
-def _require(owner: Any, name: str) -> None:
+class ContractError(CompilerError):
+    """torch or transformers no longer does what edgellm relies on. No model is at fault."""
+
+    def __init__(self, what: str, package: str = "transformers") -> None:
+        super().__init__(
+            f"{package} {_version(package)} has changed something that edgellm relies on: {what}. {way_back(package)}"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompilerError, self.args
+
+
+def _version(package: str) -> str:
+    return str(importlib.import_module(package).__version__)
+
+
+def is_untested(package: str) -> bool:
+    return tuple(map(int, re.findall(r"\d+", _version(package))[:2])) > NEWEST_TESTED[package]
+
+
+def way_back(package: str) -> str:
+    major, minor = NEWEST_TESTED[package]
+    return (
+        f"The newest tested release of {package} is {major}.{minor}: run "
+        f'`pip install "{package}=={major}.{minor}.*"`, or upgrade edgellm.'
+    )
+
+
+def _require(owner: Any, name: str) -> Any:
     """Setting a name that has gone would succeed, and do nothing."""
     if not hasattr(owner, name):
         where = getattr(owner, "__name__", type(owner).__name__)
-        raise CompilerError(f"{where} has no {name} to hook, so this release of its package is not supported")
+        in_torch = isinstance(owner, ModuleType) and where.partition(".")[0] == "torch"
+        raise ContractError(f"{where} has no {name} to hook", "torch" if in_torch else "transformers")
+    return getattr(owner, name)
 
 
 def patch(owner: Any, name: str, value: Any) -> AbstractContextManager[Any]:
@@ -49,10 +82,14 @@ def patch(owner: Any, name: str, value: Any) -> AbstractContextManager[Any]:
 
 
 def patch_while_tracing(owner: Any, name: str, hook: Hook) -> AbstractContextManager[Any]:
-    """Replaces a function of a tensor. The change is global, so another thread's real tensors reach the original."""
-    _require(owner, name)
-    original = getattr(owner, name)
-    return patch(owner, name, lambda x, *args, **kwargs: (hook if is_traced(x) else original)(x, *args, **kwargs))
+    """Replaces a function of tensors. The change is global, so another thread's real tensors reach the original."""
+    original = _require(owner, name)
+
+    def either(*args: Any, **kwargs: Any) -> Any:
+        traced = any(isinstance(x, Tensor) and is_traced(x) for x in (*args, *kwargs.values()))
+        return (hook if traced else original)(*args, **kwargs)
+
+    return patch(owner, name, either)
 
 
 # torch
@@ -146,6 +183,32 @@ def plain_pool_division() -> AbstractContextManager[Any]:
 # transformers
 
 
+def internal(module: str, name: str = "") -> Any:
+    """A module that transformers does not export, or a name in it."""
+    try:
+        found = importlib.import_module(f"transformers.{module}")
+    except ImportError as error:
+        raise ContractError(f"it has no module {module}") from error
+    return _require(found, name) if name else found
+
+
+def cache_argument(module: nn.Module) -> str | None:
+    """What a model or a layer calls its cache, if it takes one. Models and layers once had different names for it."""
+    arguments = inspect.signature(module.forward).parameters
+    return next((name for name in ("cache", "past_key_values", "cache_params") if name in arguments), None)
+
+
+def with_cache(module: nn.Module, cache: Any) -> dict[str, Any]:
+    """The keyword argument that gives a cache to a module which is known to take one."""
+    if (name := cache_argument(module)) is None:
+        raise ContractError(f"{type(module).__name__} takes its cache under an unknown name")
+    return {name: cache}
+
+
+def returned_cache(output: Any) -> Any:
+    return output["cache"] if "cache" in output else _require(output, "past_key_values")
+
+
 def registered(interface: Any, name: str, hook: Hook) -> AbstractContextManager[Any]:
     """As `interface.register`, which cannot be undone."""
     _require(interface, "_global_mapping")
@@ -183,22 +246,30 @@ def patch_functions(files: Iterable[ModuleType], hooks: Mapping[str, Hook]) -> I
 
 def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
     """The model's own activation, between the two projections of its experts."""
-    gated: Tensor = experts._apply_gate(gate_up)
+    gated: Tensor = _require(experts, "_apply_gate")(gate_up)
     return gated
+
+
+def apply_post_norm(experts: Any, outputs: Tensor, chosen: Tensor) -> Tensor:
+    """The norm that some experts have after their second projection. outputs[T, K, width] are those of chosen[T, K]."""
+    if not getattr(experts, "has_post_expert_norm", False):
+        return outputs
+    normed: Tensor = _require(experts, "_apply_post_expert_norm")(outputs.flatten(0, 1), chosen.flatten())
+    return normed.view(outputs.shape)
 
 
 def float32_patterns(model: Any, dtype: torch.dtype) -> list[str]:
     """Regular expressions for the tensors that `from_pretrained` keeps in float32 when it loads in `dtype`."""
-    return [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    return [pattern.replace("*", ".*") for pattern in _require(model, "_get_dtype_plan")(dtype)]
 
 
 def ignored_keys(model: Any, when: Literal["load_missing", "load_unexpected", "save"]) -> list[str]:
     """The tensors that transformers does not mind missing or finding in a checkpoint, or does not save."""
-    return list(getattr(model, f"_keys_to_ignore_on_{when}") or ())
+    return list(_require(model, f"_keys_to_ignore_on_{when}") or ())
 
 
 def initialize_again(model: Any) -> None:
     """`initialize_weights` skips each module that it has seen."""
     for module in model.modules():
         module._is_hf_initialized = False
-    model.initialize_weights()
+    _require(model, "initialize_weights")()

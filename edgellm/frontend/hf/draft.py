@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from edgellm.errors import UnsupportedError
-from edgellm.frontend.hf import skeleton
+from edgellm.frontend.hf import compat, skeleton
 from edgellm.frontend.hf.cache import TracingCache
 from edgellm.frontend.hf.hooks import Hooks
 
@@ -74,5 +74,5 @@ class DraftStep(nn.Module):
         state = torch.where(again > 0, head.norm(hidden), model.get_decoder().norm(hidden))
         embedded = head.pre_fc_norm_embedding(model.get_input_embeddings()(tokens.long()))
         joined = head.fc(torch.cat([embedded, head.pre_fc_norm_hidden(state)], -1))
-        state = head(inputs_embeds=joined, position_ids=positions, past_key_values=cache, use_cache=True)[0]
+        state = head(inputs_embeds=joined, position_ids=positions, **compat.with_cache(head, cache), use_cache=True)[0]
         return model.get_output_embeddings()(state).float(), *cache.updated.values()

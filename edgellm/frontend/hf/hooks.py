@@ -10,16 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.activations import ACT2FN
-from transformers.integrations.moe import ExpertsInterface
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from edgellm.errors import UnsupportedError
 from edgellm.frontend.custom_ops import ops
 from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.cache import TracingCache
 from edgellm.frontend.hf.masks import MaskKind, additive_mask, mask_kind
+from edgellm.frontend.hf.sparse import Selections
 
 NAME = "edgellm"
 # Arguments that eager attention ignores too. The window is taken from the mask, where every model has it.
@@ -42,7 +41,7 @@ class Hooks:
 
     def __init__(self, model: Any) -> None:
         """`model` must be a skeleton: it is changed for good."""
-        self.model = model
+        self.model, self.selections = model, Selections(lambda: self.cache)
         for module in list(model.modules()):
             if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
                 compat.select_implementation(config, NAME)
@@ -54,7 +53,7 @@ class Hooks:
         interfaces: dict[Any, compat.Hook] = {
             AttentionInterface: self.attention,
             AttentionMaskInterface: self.mask,
-            ExpertsInterface: experts,
+            compat.internal("integrations.moe", "ExpertsInterface"): experts,
         }
         files = {sys.modules[type(module).__module__] for module in self.model.modules()}
         # Unpadded, a tensor of block numbers stays one that the translation can see through.
@@ -68,8 +67,9 @@ class Hooks:
             for interface, hook in interfaces.items():
                 stack.enter_context(compat.registered(interface, NAME, hook))
             for name, hook in unpadded.items():
-                stack.enter_context(compat.patch_while_tracing(masking_utils, name, hook))
-            for functions in (unpadded, convolution, delta_rule):
+                stack.enter_context(compat.patch_while_tracing(compat.internal("masking_utils"), name, hook))
+            groups: list[dict[str, Any]] = [unpadded, convolution, delta_rule, *self.selections.hooks]
+            for functions in groups:
                 stack.enter_context(compat.patch_functions(files, functions))
             for rotary in self.model.modules():
                 if hasattr(rotary, "rope_type") and hasattr(rotary, "long"):
@@ -99,9 +99,7 @@ class Hooks:
             if not getattr(module, "is_causal", False) or rest.get("is_causal") is False or rest.get("sliding_window"):
                 raise UnsupportedError("attention with no causal mask")
             attention_mask = additive_mask(self.cache, query.shape[2], MaskKind(), query.dtype)
-        if indices is not None and indices.shape[-1] < key.shape[2]:  # sparse attention: the keys that each token sees
-            unseen = torch.ones(*indices.shape[:2], key.shape[2], dtype=torch.bool).scatter(2, indices.long(), False)
-            attention_mask = attention_mask.masked_fill(unseen[:, None], torch.finfo(attention_mask.dtype).min)
+        attention_mask = self.selections.apply(indices, attention_mask)
         if position_bias is not None:
             attention_mask = attention_mask.float() + position_bias
         scale = query.shape[-1] ** -0.5 if scaling is None else scaling
@@ -110,8 +108,15 @@ class Hooks:
         return mixed, None
 
     def convolution(
-        self, hidden_states: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **_: Any
+        self,
+        hidden_states: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: str | None = None,
+        **rest: Any,
     ) -> Tensor:
+        if rest.get("dilation", 1) != 1:
+            raise UnsupportedError("a dilated causal convolution")
         if not self.cache.convolving:
             raise UnsupportedError("a causal convolution that keeps no state in the cache")
         name, x = self.cache.convolving.pop(0), hidden_states.transpose(1, 2).to(weight.dtype)
@@ -144,7 +149,8 @@ class Hooks:
             raise UnsupportedError("longrope with settings for each layer type")
         limit = rotary.config.rope_parameters["original_max_position_embeddings"]
         rotary.long = copy.deepcopy(rotary)
-        rotary.long.inv_freq, _ = ROPE_INIT_FUNCTIONS["longrope"](rotary.config, "cpu", seq_len=limit + 1)
+        frequencies = compat.internal("modeling_rope_utils", "ROPE_INIT_FUNCTIONS")["longrope"]
+        rotary.long.inv_freq, _ = frequencies(rotary.config, seq_len=limit + 1)
 
     def _choose_rope(self, rotary: Any, args: Any, kwargs: Any, short: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         long = (self.cache.length > rotary.config.rope_parameters["original_max_position_embeddings"])[:, None, None]
@@ -168,4 +174,5 @@ def experts(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
 
     x = hidden_states[:, None]
     inner = compat.apply_gate(self, project(x, "gate_up_proj")) if self.has_gate else self.act_fn(project(x, "up_proj"))
-    return (project(inner, "down_proj") * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+    outputs = compat.apply_post_norm(self, project(inner, "down_proj"), top_k_index)
+    return (outputs * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)

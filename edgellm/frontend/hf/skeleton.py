@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Callable
-from typing import Any
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
     AutoModelForSeq2SeqLM,
     AutoModelForSpeechSeq2Seq,
 )
@@ -19,15 +27,52 @@ from transformers import (
 from edgellm.base.options import MAX_BUFFER_BYTES
 from edgellm.base.targets import GIB
 from edgellm.errors import UnsupportedError, first_line
-from edgellm.frontend.checkpoint.vision_settings import has_tower
 from edgellm.frontend.hf import compat
+
+# The classes of models that read more than text. Those that hear are listed with the text-to-text ones.
+MULTIMODAL = (
+    (MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoModelForImageTextToText),
+    (MODEL_FOR_MULTIMODAL_LM_MAPPING, AutoModelForMultimodalLM),
+    (MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING, AutoModelForSeq2SeqLM),
+)
+_one_at_a_time = threading.RLock()
 
 
 def auto_class(config: Any, whole: bool = False) -> Any:
-    """The `whole` model has its vision tower."""
+    """The `whole` model has its towers, as has one with no class for its text alone. Text never reaches them."""
     if config.is_encoder_decoder:
         return AutoModelForSpeechSeq2Seq if config.model_type == "whisper" else AutoModelForSeq2SeqLM
-    return AutoModelForImageTextToText if whole else AutoModelForCausalLM
+    if whole or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return next((auto for kinds, auto in MULTIMODAL if type(config) in kinds), AutoModelForCausalLM)
+    return AutoModelForCausalLM
+
+
+class AbsentTower(nn.Module):
+    def __init__(self, config: Any, cause: str) -> None:
+        super().__init__()
+        self.config, self.cause = config, cause
+
+    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UnsupportedError(f"a part that transformers cannot build ({self.cause})")
+
+
+@contextmanager
+def without_missing_towers() -> Iterator[None]:
+    """A tower that needs a package which is not installed, such as timm, is left out of a model built in this block."""
+    thread = threading.get_ident()
+
+    def build_or_leave(config: Any, **kwargs: Any) -> Any:
+        try:
+            return build(config, **kwargs)
+        except ImportError as error:
+            if threading.get_ident() != thread:
+                raise
+            return AbsentTower(config, first_line(error))
+
+    with _one_at_a_time:
+        build = AutoModel.from_config
+        with compat.patch(AutoModel, "from_config", build_or_leave):
+            yield
 
 
 def from_config(
@@ -38,7 +83,7 @@ def from_config(
     `auto` is the auto class of a text encoder.
     """
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), nullcontext() if auto else without_missing_towers():
             stock = {"attn_implementation": "eager", "experts_implementation": "eager"}  # a traced config names ours
             model = (auto or auto_class(config, whole)).from_config(
                 copy.deepcopy(config), dtype=dtype, trust_remote_code=trust_remote_code, **stock
@@ -52,6 +97,8 @@ def from_config(
             f"{config.model_type} config ({cause})."
         ) from error
     _check_buffers(model)
+    absent = [name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, AbsentTower)]
+    compat.expect_unused(model, (rf"\b{name}\." for name in absent))
     patterns = compat.float32_patterns(model, dtype)
 
     def allocate(name: str, tensor: Tensor) -> Tensor:
@@ -89,7 +136,8 @@ def from_model(model: Any, dtype: torch.dtype, auto: Any = None) -> Any:
     skeleton = copy.deepcopy(model, memo)
     if dtype != model.dtype:
         # `Module.to` would round every buffer, RoPE's frequencies among them. Follow `from_pretrained`.
-        stock = tensors_of(from_config(model.config, dtype, whole=has_tower(model.config), auto=auto))
+        whole = any(isinstance(model, kinds.get(type(model.config), ())) for kinds, _ in MULTIMODAL)
+        stock = tensors_of(from_config(model.config, dtype, whole=whole, auto=auto))
 
         def retype(name: str, tensor: Tensor) -> Tensor:
             wanted = stock[name].dtype if name in stock else dtype if tensor.is_floating_point() else tensor.dtype

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from edgellm.frontend.families.drafters.eagle3_config import Eagle3Config
-from edgellm.frontend.hf import skeleton
+from edgellm.frontend.hf import compat, skeleton
 from edgellm.frontend.hf.cache import TracingCache
 from edgellm.frontend.hf.hooks import Hooks
 
@@ -96,7 +96,11 @@ class DraftStep(nn.Module):
         if self.settings.norm_output:
             hidden = torch.where(again > 0, body.norm(hidden), hidden)
         angles = body.rotary_emb(hidden, positions)
-        attention = {"position_embeddings": angles, "attention_mask": None, "past_key_values": cache}
+        attention = {
+            "position_embeddings": angles,
+            "attention_mask": None,
+            **compat.with_cache(body.layers[0].self_attn, cache),
+        }
         state = body.layers[0](hidden, body.embed_tokens(tokens.long()), **attention)
         for layer in list(body.layers)[1:]:
             state = layer(state, **attention)

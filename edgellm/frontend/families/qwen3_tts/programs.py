@@ -11,6 +11,7 @@ from edgellm.frontend.export import decomposed, export, refusing, tracing
 from edgellm.frontend.families.qwen3_tts.codec import Tails
 from edgellm.frontend.families.qwen3_tts.config import Config
 from edgellm.frontend.families.qwen3_tts.layers import Qwen3TTS
+from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.cache import TracingCache
 from edgellm.frontend.hf.hooks import Hooks
 from edgellm.frontend.trace import refusal, to_graph
@@ -47,7 +48,7 @@ class Program(nn.Module):
         cache.stack, unnormed = name, []
         with stack.norm.register_forward_pre_hook(lambda _, given: unnormed.extend(given)):
             positions = past[:, None] + torch.arange(x.shape[1])
-            stack(inputs_embeds=x, position_ids=positions, past_key_values=cache, use_cache=True)
+            stack(inputs_embeds=x, position_ids=positions, **compat.with_cache(stack, cache), use_cache=True)
         return unnormed[0]  # type: ignore[no-any-return]
 
     def talk(self, x: Tensor, past: Tensor) -> Tensor:
