@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from edgellm.base.options import DEFAULT_CONTEXT, DTYPES, MAX_WIDTH, Options
 from edgellm.errors import CheckpointError, EdgeLLMError, UnsupportedError
@@ -26,12 +26,7 @@ from edgellm.frontend.checkpoint.remote import NotFetchedError, remote_tensors
 from edgellm.frontend.checkpoint.scheme import Scheme, read_scheme
 from edgellm.frontend.checkpoint.tensor_files import Stored
 from edgellm.frontend.checkpoint.tokenizer import has_tokenizer, read_tokenizer
-from edgellm.frontend.checkpoint.vision_settings import (
-    image_settings,
-    includes_tower,
-    needs_whole_model,
-    processor_template,
-)
+from edgellm.frontend.checkpoint.vision_settings import image_settings, includes_tower, processor_template
 from edgellm.frontend.hf import compat, skeleton
 from edgellm.frontend.hf.draft import MARK, attach_head, no_head
 
@@ -44,6 +39,8 @@ class Source:
     drafter: Source | None = None  # the checkpoint that `draft` names
     tapped_layers: tuple[int, ...] = ()  # those whose inputs the drafter reads
     weights_under: tuple[str, ...] = ("",)  # the folders that hold weights, within the checkpoint's
+    _whole_config: Any = None  # of a multimodal checkpoint, while the skeleton is its text model's own class
+    _whole = False
 
     def __init__(self, model: object, options: Options) -> None:
         self._begin(options, model if isinstance(model, PreTrainedModel) else None)
@@ -65,6 +62,8 @@ class Source:
             self.scheme = read_scheme(self.folder)
             self.dtype = self._choose_dtype(config.dtype or config.get_text_config().dtype or torch.float32)
             self.model = self._skeleton(config)
+            if type(self.model.config) is not type(config):
+                self._whole_config = config
         elif hasattr(model, "peft_config"):
             raise EdgeLLMError("For a PEFT model, give its saved adapter's folder, or what merge_and_unload returns.")
         else:
@@ -107,12 +106,24 @@ class Source:
             return False
         for under in self.weights_under:
             fetch_weights(self.base, under=under)
-        checkpoint = self.checkpoint = Checkpoint(self.folder, self.model, self.scheme, folders[1:], self.adapter)
-        resized = self.adapter is not None and self._follow_vocabulary(checkpoint)
-        untied = self._untie(checkpoint)
+        before = self.model
+        checkpoint = self.checkpoint = self._read(self.folder, others=folders[1:])
+        if self.adapter:
+            self._follow_vocabulary(checkpoint)
+        self._untie(checkpoint)
         self._check(checkpoint)
-        told = (resized, untied, checkpoint.layers, self.scheme.method, self.options.kv_cache, self.options.mtp)
-        return any(told)
+        told = (checkpoint.layers, self.scheme.method, self.options.kv_cache, self.options.mtp)
+        return self.model is not before or any(told)
+
+    def _read(self, folder: Path, **where: Any) -> Checkpoint:
+        """Some text models' own classes find none of their tensors in a multimodal checkpoint. The whole model does."""
+        checkpoint = Checkpoint(folder, self.model, self.scheme, adapter=self.adapter, **where)
+        if self._whole_config is None or len(checkpoint.shapes) > 1:  # more than the head
+            return checkpoint
+        config, self._whole_config, self._whole = self._whole_config, None, True
+        self.model = self._skeleton(config)
+        self.config = self.model.config.get_text_config(decoder=True)
+        return self._read(folder, **where)
 
     def _check_on_hub(self, folder: Path) -> None:
         """What the headers alone cannot tell is checked once the weights are here."""
@@ -120,7 +131,7 @@ class Source:
         try:
             for under in self.weights_under:
                 files |= remote_tensors(self.base, folder, under)
-            checkpoint = Checkpoint(folder, self.model, self.scheme, adapter=self.adapter, files=files)
+            checkpoint = self._read(folder, files=files)
         except NotFetchedError:
             return
         if self.adapter:
@@ -143,7 +154,7 @@ class Source:
         certain = {id(tensor) for part in parts if part not in (None, model) for tensor in part.parameters()}
         return [name for name, tensor in model.named_parameters() if id(tensor) in certain]
 
-    def _untie(self, checkpoint: Checkpoint) -> bool:
+    def _untie(self, checkpoint: Checkpoint) -> None:
         """As in `from_pretrained`, tensors that are stored twice and differ are not tied, whatever the config says."""
         pairs = [pair for pair in self.model.all_tied_weights_keys.items() if checkpoint.shapes.keys() >= set(pair)]
         untied = [name for name, other in pairs if not torch.equal(checkpoint.tensor(name), checkpoint.tensor(other))]
@@ -151,9 +162,8 @@ class Source:
             self.model = self._skeleton(self.model.config)
         for name in untied:
             skeleton.assign(self.model, name, torch.nn.Parameter(skeleton.hollow(self.model.get_parameter(name))))
-        return bool(untied)
 
-    def _follow_vocabulary(self, checkpoint: Checkpoint) -> bool:
+    def _follow_vocabulary(self, checkpoint: Checkpoint) -> None:
         """An adapter that was trained with added tokens holds whole embeddings, of another size than its base's."""
         table, tensors = self.model.get_input_embeddings().weight, skeleton.tensors_of(self.model)
         rows = {shape[0] for name, shape in checkpoint.shapes.items() if tensors[name] is table} - {len(table)}
@@ -161,7 +171,6 @@ class Source:
             self.config.vocab_size = max(rows)
             self.model = self._skeleton(self.model.config)
             self.config = self.model.config.get_text_config(decoder=True)
-        return bool(rows)
 
     def bind(self, names: Collection[str]) -> list[str]:
         """Find each of `names` in the checkpoint, at the right shape. Returns the stored tensors left unused."""
@@ -233,7 +242,7 @@ class Source:
         folder = self.adapter.folder if self.adapter and has_tokenizer(self.adapter.folder) else self.folder
         if folder is None or not has_tokenizer(folder):
             return None
-        settings = processor_template(folder) if self.images else {}
+        settings = processor_template(folder)
         settings |= {"config": self.model.config} if self.adapter else {}
         return read_tokenizer(folder, self._view_of(folder), self.options.trust_remote_code, **settings)
 
@@ -254,9 +263,9 @@ class Source:
 
     def _skeleton(self, config: Any) -> Any:
         self._refuse_drafting(config)
-        if self.options.mtp and needs_whole_model(config):
+        if self.options.mtp and skeleton.auto_class(config) is not AutoModelForCausalLM:
             raise no_head(f"{config.model_type} has none, so leave speculate out")
-        whole = includes_tower(config, self.options) or needs_whole_model(config)
+        whole = includes_tower(config, self.options) or self._whole
         model = skeleton.from_config(config, getattr(torch, self.dtype), self.options.trust_remote_code, whole)
         if self.options.mtp:
             attach_head(model)

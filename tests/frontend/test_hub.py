@@ -13,12 +13,15 @@ from types import SimpleNamespace
 import formats
 import pytest
 import tiny
+from breadth import save_tiny
 from huggingface_hub import constants, hf_hub_url, snapshot_download
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
+import edgellm
 from edgellm import EdgeLLMError
 from edgellm.base.options import Options
 from edgellm.frontend.source import Source
+from tests.api.test_models import assert_accurate
 from tests.frontend.test_adapters import UP, adapt, assert_merges, save
 from tests.frontend.test_checkpoints import as_pickles, assert_same_tensors, compiled, edit_config, edit_weights
 
@@ -93,6 +96,12 @@ def test_only_one_form_of_the_weights_is_fetched_and_the_cache_serves_offline(hu
     assert hub.fetched == {path.name for path in checkpoint.iterdir()}
     hub.go_down()
     assert_same_tensors("org/tiny", original)
+
+
+def test_the_text_model_of_a_multimodal_checkpoint(hub, tmp_path, no_builds):
+    original = save_tiny("idefics3", tmp_path / "pictures", AutoModelForImageTextToText)
+    model = edgellm.compile("org/pictures", "thor", device="cpu", max_context=32)
+    assert_accurate(model.start(), original, [tiny.prompt(20)])
 
 
 def test_an_adapter_whose_base_has_only_pickled_shards(hub, checkpoint, tmp_path):

@@ -1,15 +1,18 @@
-"""Compiles a tiny checkpoint of every causal language model in transformers, and compares it with PyTorch.
+"""Compiles a tiny checkpoint of every language model in transformers, and compares it with PyTorch on text.
 
-python tests/support/breadth.py [MODEL_TYPE ...] [--on reference|emulator|gpu] [--update-docs]
+python tests/support/breadth.py [MODEL_TYPE ...] [--kind causal|image-text] [--on reference|emulator|gpu] [--no-builds]
+                                [--jobs N] [--update-docs]
 """
 
 import argparse
+import contextlib
 import functools
 import re
 import tempfile
 import traceback
 from collections import Counter, defaultdict
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import tiny
@@ -18,15 +21,21 @@ import transformers
 from sessions import emulated, logits_of
 from shrink import tiny_config
 from survey import run_apart, update_docs
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 import edgellm
 from edgellm.errors import UnsupportedError, first_line
+from edgellm.frontend.hf.skeleton import without_missing_towers
 
 # Past the window and a turn of its ring, across three prefill chunks; and a short one beside it.
 TEXTS, STEPWISE = [tiny.prompt(45), tiny.prompt(7, 1)], 4
 OTHER_RECURRENCE = re.compile("Mamba|Rwkv|xLSTM|Rglru", re.IGNORECASE)
 VERDICTS = ("correct", "refused", "wrong", "crashed", "not built")
+KINDS = {  # the class that makes and saves a checkpoint, and the types that it knows
+    "causal": (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    "image-text": (transformers.AutoModelForImageTextToText, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
+}
+MAX_PARAMETERS = 2**27
 
 
 class Result(NamedTuple):
@@ -35,18 +44,31 @@ class Result(NamedTuple):
     in_scope: bool = True  # made of attention and Gated DeltaNet, with no other recurrence
 
 
-def judge(model_type, on="reference"):
+@without_missing_towers()
+def save_tiny(model_type, folder, auto):
+    """Returns the model as transformers loads it from there."""
+    with torch.device("meta"):
+        if auto.from_config(tiny_config(model_type)).num_parameters() > MAX_PARAMETERS:
+            raise ValueError("its config could not be made tiny")
+    torch.manual_seed(0)
+    original = tiny.roughen(auto.from_config(config := tiny_config(model_type)))
+    original.save_pretrained(folder)
+    config.is_encoder_decoder = original.config.is_encoder_decoder  # it may have kept only its decoder
+    config.save_pretrained(folder)  # the model may have kept only its text part
+    how = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": "float32"}
+    loaded, report = auto.from_pretrained(folder, output_loading_info=True, **how)
+    if any("embed_tokens" in name for name in report["missing_keys"]):
+        raise ValueError("transformers does not read back what it saved")
+    return loaded
+
+
+def judge(model_type, on="reference", kind="causal", builds=True):
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as folder:
+    building = contextlib.nullcontext() if builds else mock.patch("edgellm.api.pipeline._build")
+    with tempfile.TemporaryDirectory() as folder, building:
         try:
-            torch.manual_seed(0)
-            original = tiny.roughen(transformers.AutoModelForCausalLM.from_config(config := tiny_config(model_type)))
-            original.save_pretrained(folder)
-            config.is_encoder_decoder = original.config.is_encoder_decoder  # it may have kept only its decoder
-            config.save_pretrained(folder)  # the model may have kept only its text part
-            how = {"attn_implementation": "eager", "experts_implementation": "eager", "dtype": "float32"}
-            original = transformers.AutoModelForCausalLM.from_pretrained(folder, **how)
+            original = save_tiny(model_type, folder, KINDS[kind][0])
             expected = [tiny.logits(original, text) for text in TEXTS]
         except Exception as error:
             return Result("not built", first_line(error)[:120])
@@ -61,7 +83,7 @@ def judge(model_type, on="reference"):
 
 def _compare(folder, expected, on):
     how = {"target": "auto" if on == "gpu" else "sm110", "device": "cuda" if on == "gpu" else "cpu"}
-    how |= {"dtype": "float32", "max_context": 64, "prefill_chunk": 16}
+    how |= {"dtype": "float32", "max_context": 64, "prefill_chunk": 16, "vision": False}
     try:
         model = edgellm.compile(folder, max_batch=2, **how)
     except UnsupportedError as error:
@@ -88,26 +110,36 @@ def counts(results):
 def listing(results):
     rows = defaultdict(list)
     for name, result in results.items():
-        reason = re.sub(r" in \S+( model)? \([^()]*\)$", "", " ".join(result.detail.split()))
+        reason = re.sub(r" in \S+( model)? \([^()]*\)(;.*)?$", "", " ".join(result.detail.split()))
+        reason = "" if result.verdict == "not built" else re.sub(r" \((Unrecognized|.{80}).*", "", reason)
         rows[VERDICTS.index(result.verdict), reason].append(name)
     yield "| Result | Model types |\n|---|---|"
     for (verdict, reason), names in sorted(rows.items()):
         yield f"| {VERDICTS[verdict].capitalize()}{f': {reason}' if reason else ''} | {', '.join(names)} |"
 
 
+def write_docs(kind, results):
+    page = "models.md" if kind == "causal" else "multimodal.md"
+    update_docs(page, "support/breadth.py", [*counts(results), "", *listing(results)])
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("types", nargs="*", default=sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
+    parser.add_argument("types", nargs="*")
+    parser.add_argument("--kind", choices=KINDS, default="causal")
+    parser.add_argument("--no-builds", action="store_true", help="compile no kernels and build no engines")
+    parser.add_argument("--jobs", type=int)
     parser.add_argument("--on", choices=["reference", "emulator", "gpu"], default="reference")
     parser.add_argument("--update-docs", action="store_true")
     arguments = parser.parse_args()
-    results, work = {}, functools.partial(judge, on=arguments.on)
-    for name, result in run_apart(work, arguments.types, Result("crashed", "the process died")):
+    results, types = {}, arguments.types or sorted(KINDS[arguments.kind][1])
+    work = functools.partial(judge, on=arguments.on, kind=arguments.kind, builds=not arguments.no_builds)
+    for name, result in run_apart(work, types, Result("crashed", "the process died"), arguments.jobs):
         results[name] = result
         print(f"{name}: {result.verdict} {result.detail}", flush=True)
     print(*counts(results), sep="\n")
     if arguments.update_docs:
-        update_docs("models.md", "breadth.py", [*counts(results), "", *listing(results)])
+        write_docs(arguments.kind, results)
     raise SystemExit(any(result.verdict in ("wrong", "crashed") for result in results.values()))
 
 

@@ -285,7 +285,7 @@ def stored(model):
 
 
 def calibration_tokens(model):
-    return torch.from_numpy(seeded("calibration").randint(model.config.vocab_size, size=(4, 64)))
+    return torch.from_numpy(seeded("calibration").randint(model.config.get_text_config().vocab_size, size=(4, 64)))
 
 
 def calibrate(model):

@@ -5,14 +5,15 @@ from transformers import AutoConfig
 VOCABULARY, LAYERS = 211, 2
 _SIZES = {
     VOCABULARY: "vocab_size decoder_vocab_size vocab_size_per_layer_input shape_vocab_size pronunciation_vocab_size "
-    "encoder_hash_byte_group_vocab ngram_vocab_size_base codebook_size audio_vocab_size",
+    "encoder_hash_byte_group_vocab unpadded_vocab_size ngram_vocab_size_base codebook_size audio_vocab_size",
     256: "max_position_embeddings n_positions n_ctx max_seq_len max_target_positions context_length model_max_length",
     96: "intermediate_size intermediate_size_mlp dense_intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim "
     "ffn_hidden_size d_inner dff dim_ff feed_forward_size mlp_dim",
     64: "hidden_size d_model n_embd emb_dim embedding_dim embedding_size word_embed_proj_dim attention_hidden_size "
     "hidden_size_global lru_width out_hidden_size input_embedding_size output_embedding_size backbone_hidden_size "
     "ple_embed_dim ext_pw_out_channel depthwise_separable_out_channel nemo_conv_channels input_size mamba_d_ssm "
-    "vision_output_dim projector_input_dim projector_output_dim shape_embed_dim pronunciation_embed_dim",
+    "vision_output_dim projector_input_dim projector_output_dim shape_embed_dim pronunciation_embed_dim "
+    "text_hidden_size codebook_dim adapter_in_dim adapter_out_dim adapter_input_size",
     32: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size expert_ffn_hidden_size "
     "moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank o_lora_rank global_head_dim router_hidden_size "
     "base_channels",
@@ -47,16 +48,33 @@ _ASSISTANT = {
         **{"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0},
     }
 }
+_MROPE = ("cosmos3_edge", "glm4v", "glm_ocr", "paddleocr_vl", "qwen2_vl", "qwen2_5_vl", "qwen2_5_omni")
+_IMAGE_TOKEN = {"vocabulary_map": {"<image>": 2, "<|extra_200|>": 1}}
+
+
+def _mrope(*section, **more):
+    return {"rope_parameters": _ROPE | {"mrope_section": list(section), **more}}
+
+
 # What the table cannot know: sizes that must agree with others, and defaults that build no model or hide a feature.
 CHANGES = {
+    **{f"{name}_text": _mrope(2, 3, 3) for name in _MROPE},
+    **{key: {"embed_dim": 64, "layers": 2} for key in ("kosmos_2_text_model", "kosmos_2_5_text_model")},
+    **{key: {"vision_feature_layer": [1, 0]} for key in ("molmo2_adapter", "molmo3_adapter")},
+    **{key: {"vision_start_token_id": 1} for key in ("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker")},
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "chameleon": _IMAGE_TOKEN,
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 2, 4]}}},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 2.0},
         "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 96, "moe_num_experts": 4, "moe_top_k": 2},
     },
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"], "num_experts_per_tok": 2},
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
+    "dots3_note_text": {"head_dim": 24},
+    "emu3": _IMAGE_TOKEN,
+    "ernie4_5_vl_moe_text": _mrope(3, 3, 2) | {"moe_intermediate_size": [32, 16]},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
     "gemma3n_text": {
         **{"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
@@ -64,19 +82,28 @@ CHANGES = {
     },
     "gemma4_assistant": _ASSISTANT,
     "gemma4_unified_assistant": _ASSISTANT,
+    "glm4v_moe_text": _mrope(2, 1, 1, partial_rotary_factor=0.5),
+    "glm5_next_text": {"index_kpool": 4},
+    "granite4_vision": {"downsample_rate": "1/2", "deepstack_layer_map": [[1, 0]], "spatial_target_layers": [1]},
     "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"]},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16, "num_experts": 8, "moe_topk": 2},
+    "hunyuan_vl_text": _mrope(2, 2, 2, 2) | {"head_dim": 16},
+    "hy_v4_vl_text": _mrope(2, 1, 1),
     "lfm2": {"num_hidden_layers": 2, "full_attn_idxs": [1], "layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8, "n_groups": 2},
+    "mimi": {"codebook_size": 256},
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
+    "perception_lm": {"vision_config": {"model_type": "timm_wrapper", "model_args": {"embed_dim": 64}}},
     "qwen4_exp_text": {
         **{"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16},
         **{"indexer_budget": 16, "indexer_compress_ratio": 4},
     },
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
+    "step3p5": {"sliding_window": 12, "num_sliding_attention_heads": 4},
+    "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "zamba": _SHARED | {"mamba_dt_rank": 4},
     "zamba2": _SHARED | {"mamba_headdim": 16, "hybrid_layer_ids": [1, 2]},

@@ -31,11 +31,6 @@ def has_tower(config: Any) -> bool:
     return config.model_type in PUBLISHED
 
 
-def needs_whole_model(config: Any) -> bool:
-    """Whether transformers has no class for the text model alone."""
-    return has_tower(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-
-
 def includes_tower(config: Any, options: Options) -> bool:
     """By default, a checkpoint that is also a plain language model is compiled as one."""
     asked = True if options.vision is None and options.max_image_tokens else options.vision
@@ -44,7 +39,7 @@ def includes_tower(config: Any, options: Options) -> bool:
             f"A {config.model_type} model has no vision tower that edgellm compiles. Those of {', '.join(PUBLISHED)} "
             "do. Leave out vision, max_image_tokens and --image."
         )
-    return needs_whole_model(config) if asked is None else asked
+    return has_tower(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING if asked is None else asked
 
 
 def _layout(config: Any) -> dict[str, int]:
