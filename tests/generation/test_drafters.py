@@ -4,6 +4,7 @@ A drafter whose own state is wrong costs only speed, so the tokens alone would n
 """
 
 import functools
+import json
 import os
 import tempfile
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ import tiny
 from sessions import emulated, model_on
 
 import edgellm
+from edgellm.frontend.families.drafters.eagle3_config import Eagle3Config
 from edgellm.generation.request import Request
 from edgellm.runtime.sampling import Sampling, pick
 
@@ -26,7 +28,7 @@ SLOW = pytest.mark.skipif(not os.environ.get("EDGELLM_TEST_SLOW"), reason="set E
 FEW = dict.fromkeys((5, 6, 7), 9.0)  # tokens to keep to, so that even a random drafter is often right
 HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 RINGS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
-TAPS = "eagle_aux_hidden_state_layer_ids"
+TAPS = eagle.TAPS
 
 
 def with_ngrams(name, changes, _):
@@ -163,6 +165,19 @@ def test_tokens_and_drafts_are_those_of_pytorch(pair, where):
     assert 0 < sum(r.rounds.accepted_drafts for r in requests) < sum(r.rounds.proposed_drafts for r in requests)
     assert requests[1].cached_tokens > 0
     assert requests[2].cached_tokens > 0 or session.runner.traits.rings  # which have wrapped
+
+
+@pytest.mark.parametrize("name", eagle.CASES)
+def test_the_eagle_reference_and_the_tapped_layers_are_the_makers(name, tmp_path):
+    head, (layout, _, changes) = eagle.seeded_head(name), eagle.CASES[name]
+    with np.load(eagle.RECORDING) as recorded:
+        theirs, taps = recorded[name], json.loads(recorded["taps"].item())[name]
+    for row, expected in zip(head.logits(eagle.TEXT, eagle.DRAFTS), theirs, strict=True):
+        drafted = np.isfinite(expected)
+        assert np.array_equal(np.isfinite(row), drafted)
+        assert tiny.error(row[drafted], expected[drafted]) < 1e-4
+    read = Eagle3Config.read(head.save(tmp_path, layout, **changes), head.target.config)
+    assert list(read.tapped_layers) == head.taps == taps
 
 
 @pytest.mark.xdist_group("drafters-eagle-speculators")

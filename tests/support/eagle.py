@@ -1,12 +1,41 @@
-"""Writes a tiny EAGLE-3 head in either layout, and runs it in plain PyTorch, with none of transformers' layers."""
+"""Writes a tiny EAGLE-3 head in either layout, and runs it in plain PyTorch, with none of transformers' layers.
+
+recorded_eagle.npz has the makers' logits for each of CASES, which record_eagle.py records.
+"""
 
 import json
+import math
+from pathlib import Path
 
+import formats
+import tiny
 import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
 HEADS, KV_HEADS, HEAD_SIZE, INNER, THETA, EPS = 4, 2, 16, 96, 500.0, 1e-5
+TAPS, RECORDING = "eagle_aux_hidden_state_layer_ids", Path(__file__).with_name("recorded_eagle.npz")
+TEXT, DRAFTS = [7, 31, 4, 18, 39, 0, 22, 4, 13], [26, 9, 35, 17]
+EVERY = {"kind": "qwen3", "layers": 2, "drafted": 24, "embeddings": True, TAPS: [0, 3, 4, 10]}
+# The layout, the arguments of the head, and what else its config says.
+CASES = {
+    "original": ("original", {"drafted": 24}, {}),
+    "original-embeddings": ("original", {"embeddings": True}, {}),
+    "original-fc_norm": ("original", {"drafted": 24, "fc_norm": True}, {"fc_norm": True}),
+    "speculators": ("speculators", {}, {}),
+    **{
+        f"speculators-{name}": ("speculators", {"drafted": 24, name: True}, {})
+        for name in ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "embeddings")
+    },
+    "speculators-qwen3": ("speculators", {"drafted": 24, "kind": "qwen3"}, {}),
+    "speculators-taps": ("speculators", {"drafted": 24, TAPS: [1, 3, 8]}, {}),
+    "speculators-together": (
+        "speculators",
+        EVERY | dict.fromkeys(("norm_before_residual", "fc_norm", "norm_output"), True),
+        {},
+    ),
+    "original-taps": ("original", {"drafted": 24, TAPS: [2, 4, 9]}, {"eagle_config": {TAPS: [1, 3, 8]}}),
+}
 
 
 class Head:
@@ -17,7 +46,7 @@ class Head:
         text = target.config.get_text_config()
         self.target, self.settings, self.layers, self.kind = target, settings, layers, kind
         width, self.vocabulary, count = text.hidden_size, text.vocab_size, text.num_hidden_layers
-        self.width, self.taps = width, settings.get("eagle_aux_hidden_state_layer_ids", [2, count // 2, count - 3])
+        self.width, self.taps = width, settings.get(TAPS, [2, count // 2, count - 3])
         self.tokens = torch.randperm(self.vocabulary)[:drafted].sort().values
         shapes = {"fc": (width, len(self.taps) * width), "norm": (width,), "lm_head": (len(self.tokens), width)}
         shapes |= {"embed_tokens": (self.vocabulary, width)} if embeddings else {}
@@ -103,3 +132,14 @@ class Head:
         q, k, v = rotated(heads("q")), rotated(heads("k")), heads("v")
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         return F.linear(mixed.transpose(0, 1).flatten(1), self.weights[at + "o_proj"])
+
+
+@torch.no_grad()
+def seeded_head(case):
+    """Its weights and its target's are the same everywhere. Those that torch draws depend on its release."""
+    head = Head(tiny.model("qwen3", vocab_size=40, num_hidden_layers=11), **CASES[case][1])
+    for name, weight in [*head.target.named_parameters(), *head.weights.items()]:
+        even = formats.seeded(name).uniform(-1, 1, weight.shape)
+        weight.copy_(torch.from_numpy(even * math.sqrt(3 / weight.shape[-1]) if weight.ndim > 1 else 1 + even / 2))
+    head.tokens = torch.tensor(sorted(formats.seeded("tokens").permutation(head.vocabulary)[: len(head.tokens)]))
+    return head
