@@ -52,13 +52,15 @@ class Eagle3Config:
             )
         check_integer("draft_vocab_size", drafted := raw.get("draft_vocab_size") or vocabulary, 1, MAX_WIDTH)
         layers.vocab_size = drafted
-        settings = raw | nested if isinstance(nested := raw.get("eagle_config"), dict) else raw
+        nested = raw["eagle_config"] if isinstance(raw.get("eagle_config"), dict) else {}
+        settings = raw | nested
         if settings.get("use_aux_hidden_state") is False:
             raise UnsupportedError("It is an EAGLE-3 head that sets use_aux_hidden_state to false, which is not read.")
         flags = (
             bool(settings.get(name)) for name in ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
         )
-        return cls(layers, vocabulary, width, _tapped_layers(settings.get(TAPS), target.num_hidden_layers), *flags)
+        taps = _tapped_layers(settings.get(TAPS), target.num_hidden_layers, of_outputs=bool(nested.get(TAPS)))
+        return cls(layers, vocabulary, width, taps, *flags)
 
 
 def _layers(path: Path, given: Any) -> Any:
@@ -78,13 +80,13 @@ def _layers(path: Path, given: Any) -> Any:
     return config
 
 
-def _tapped_layers(given: Any, count: int) -> tuple[int, ...]:
-    """By default a low, a middle and a high one."""
+def _tapped_layers(given: Any, count: int, of_outputs: bool) -> tuple[int, ...]:
+    """By default a low, a middle and a high one. SpecForge's `eagle_config` numbers the layer before each."""
     layers = given or [2, count // 2, count - 3]
     numbers = isinstance(layers, list) and all(type(layer) is int for layer in layers)
-    if not numbers or not all(low < high for low, high in pairwise([-1, *layers, count])):
+    if not numbers or not all(low < high for low, high in pairwise([-1, *layers, count - of_outputs])):
         raise EdgeLLMError(
-            f"It is an EAGLE-3 head that reads the inputs of the layers {layers} ({TAPS}), which must ascend from 0 "
-            f"to at most {count - 1}. {_TRAINED_FOR}"
+            f"It is an EAGLE-3 head that reads the {'outputs' if of_outputs else 'inputs'} of the layers {layers} "
+            f"({TAPS}), which must ascend from 0 to at most {count - of_outputs - 1}. {_TRAINED_FOR}"
         )
-    return tuple(layers)
+    return tuple(layer + of_outputs for layer in layers)
