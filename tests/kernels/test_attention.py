@@ -174,7 +174,7 @@ def test_a_layer_with_a_cache_write_and_an_output_gate(device, dtype, ratio, siz
 @pytest.mark.parametrize("pasts", [(399, 129, 127), (112, 230, 15)])
 def test_many_large_partial_results_are_joined_in_groups(device, pasts):
     """Whole groups, a last group of one, and too few for groups."""
-    device.target = replace(device.target, multiprocessors=60)
+    device.target = replace(device.target, multiprocessors=90)
     case = attention(F16, 8, 1, 512, decode=True, capacity=400, pasts=pasts, sinks=True)
     program = check(device, *case, at=[{"batch": 3}], expect=["attention"])
     assert program.nodes[0].attrs["launch"].blocks({"batch": 3})[1] == 25

@@ -132,7 +132,8 @@ def test_converter_keeps_the_numbers(device, family, dtype):
 
 def test_every_op_has_a_converter_or_a_plain_form_and_every_converter_a_case():
     forms = {op.name for op in FUSED.values() if op.plain_form}
-    assert CONVERTERS.keys() | forms | {"call", "engine", "kernel", "store", "store_slots"} == ops.RULES.keys()
+    planned = {"call", "engine", "kernel", "sort_choices", "store", "store_slots"}  # only a plan's passes make them
+    assert CONVERTERS.keys() | forms | planned == ops.RULES.keys()
     elsewhere = {"quantized_linear"}  # in kernels/test_packed.py
     assert {node.op for family, dtype in FAMILIES for node in family(dtype)[0].nodes} == CONVERTERS.keys() - elsewhere
 

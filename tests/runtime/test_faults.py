@@ -94,8 +94,8 @@ def test_interrupts_threads_and_an_abandoned_stream_leave_the_model_usable(case)
 
 @TEXT
 def test_a_load_that_is_interrupted_as_it_warms_up_gives_back_what_it_took(case):
-    before = case.ledger.held()
-    with case.ledger.interrupting("cuGraphUpload"), pytest.raises(KeyboardInterrupt) as interrupt:
+    before, calls = case.ledger.held(), ("cuGraphInstantiate", "cuEventSynchronize")
+    with case.ledger.interrupting(*calls), pytest.raises(KeyboardInterrupt) as interrupt:
         case.load()
     assert case.ledger.held() == before, interrupt
 
