@@ -69,7 +69,7 @@ def test_it_warns_only_when_exposed_with_no_key():
 def test_sigterm_drains(cli, monkeypatch, in_time):
     """The command runs in this process, so that its steps can be held until it has stopped listening."""
     (model, runner), client, listeners, bind = scripted_model(), Clients(), [], process.bind
-    monkeypatch.setattr(sys.modules["edgellm.cli.serve"], "open_model", lambda *_: model)
+    monkeypatch.setattr(sys.modules["edgellm.cli.serve"], "open_model", lambda *_, **__: model)
     monkeypatch.setattr(process, "bind", lambda *given: listeners.append(bind(*given)) or listeners[0])
     runner.held = True
 
