@@ -4,7 +4,8 @@
 #include "common.cuh"
 
 KERNEL(const long long* expert, int* sorted, int choices, int tiles) {
-  __shared__ int counts[EXPERTS], starts[EXPERTS + 1];
+  // The compiler reads `counts` four at a time, which must not reach into `starts` while that is being written.
+  __shared__ int counts[round_up(EXPERTS, 8)], starts[EXPERTS + 1];
   release_successor();
   for (int e = threadIdx.x; e < EXPERTS; e += THREADS) counts[e] = 0;
   __syncthreads();
