@@ -98,18 +98,23 @@ KERNEL(const float* logits, const Settings* all_settings, Mark* marks, Scores* s
   if (by_count && by_mass) whole = total_from(floor, candidates, candidate, mass);
   if (!greedy && settings.min_p > 0.f) floor = Max()(floor, rank_of(best + settings.temperature * logf(settings.min_p)));
 
+  auto best_of = [&](int n, auto token_at, unsigned lowest) {
+    u64 top = 0;
+    _Pragma("unroll 8") for (int i = threadIdx.x; i < n; i += THREADS) {
+      const unsigned token = token_at(i);
+      const float x = scores.token[token];
+      const u64 drawn = draw_key(settings, position, token, x, best);
+      top = Max()(top, (greedy ? key_of(x, token) : drawn) * (rank_of(x) >= lowest));
+    }
+    return block_reduce(top, Max());
+  };
+  // The best of the groups' own draws is the draw from all tokens. It stands unless it is below the floor.
+  u64 winner = greedy || by_count ? 0 : best_of(GROUPS, [&](int i) { return scores.candidates[i]; }, 0);
+
   // A winner is outside the nucleus if the scores above it fill that. So are all below it, and the best of the rest
   // is tried. That takes about 1 - log(top_p) rounds, and ends on the very token that a threshold would give.
-  u64 winner;
   do {
-    winner = 0;
-    _Pragma("unroll 8") for (int i = threadIdx.x; i < candidates; i += THREADS) {
-      const unsigned token = token_of(i);
-      const float x = scores.token[token];
-      const float noise = -logf(-logf(uniform(scramble(settings.seed + position), token)));
-      winner = Max()(winner, key_of(greedy ? x : (x - best) / settings.temperature + noise, token) * (rank_of(x) >= floor));
-    }
-    winner = block_reduce(winner, Max());
+    if (!winner || rank_of(scores.token[~(unsigned)winner]) < floor) winner = best_of(candidates, token_of, floor);
     if (by_mass) floor = rank_of(scores.token[~(unsigned)winner]) + 1;
   } while (by_mass && total_from(floor, candidates, candidate, mass) >= nucleus(whole));
   const int token = finite ? ~(unsigned)winner : 0;

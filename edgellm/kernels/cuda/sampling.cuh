@@ -40,11 +40,16 @@ struct Place {
   __device__ Place(int row, int first, int run) : sequence(first < 0 ? row : row / run), ahead(first < 0 ? 0 : first + row % run) {}
 };
 
+// The token with the highest key is a draw from the softmax. `base` is any score that keeps the quotients small.
+__device__ inline u64 draw_key(const Settings& settings, int position, unsigned token, float score, float base) {
+  return key_of((score - base) / settings.temperature - logf(-logf(uniform(scramble(settings.seed + position), token))), token);
+}
+
 // One row's scratch memory.
 struct alignas(8) Scores {
   float token[GROUPS * GROUP];
   float peak[GROUPS], mass[GROUPS];  // of each group; the mass is relative to the peak
-  int candidates[GROUPS * GROUP];
+  int candidates[GROUPS * GROUP];  // top-k's list or, without top-k, each group's own draw
   u64 best[GROUPS];            // of each group's raw logits, as a key
   float raw_mass[GROUPS][2];  // its peak, and its mass relative to that
 };

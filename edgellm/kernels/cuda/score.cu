@@ -1,6 +1,7 @@
 // Applies the bias, the bans, the penalties and a grammar's mask to the logits, and sums up each group for pick.cu.
 //
-// A warp takes a group. For log-probabilities it sums up the raw logits too.
+// A warp takes a group. For log-probabilities it sums up the raw logits too. Without top-k it also draws one of its
+// tokens, which spares pick.cu's one block the noise of the whole vocabulary.
 #include "sampling.cuh"
 
 KERNEL(const float* logits, const Settings* all_settings, const Mark* marks, Scores* scratch, const unsigned* masks,
@@ -53,4 +54,10 @@ KERNEL(const float* logits, const Settings* all_settings, const Mark* marks, Sco
   UNROLLED for (int j = 0; j < GROUP / 32; ++j) scores.token[token_of(j)] = score[j];
   const float peak = peak_of(), mass = mass_of(peak, settings.temperature);
   if (threadIdx.x % 32 == 0) scores.peak[group] = peak, scores.mass[group] = mass;
+  if (settings.temperature == 0.f || settings.top_k > 0) return;
+  u64 drawn = 0;
+  UNROLLED for (int j = 0; j < GROUP / 32; ++j)
+    drawn = Max()(drawn, draw_key(settings, past[sequence] + ahead + 1, token_of(j), score[j], peak));
+  drawn = warp_reduce(drawn, Max());
+  if (threadIdx.x % 32 == 0) scores.candidates[group] = ~(unsigned)drawn;
 }
