@@ -1,16 +1,22 @@
 """Each plain op through TensorRT: a real build, and its numbers at the ends and the middle of a profile."""
 
+import gc
+from contextlib import closing
+
 import numpy as np
 import pytest
 from emulator.device import TARGET
+from emulator.driver import GPU, Driver
 from harness import BATCH, BF16, BOOL, F16, F32, I32, I64, TOKENS, Case, check
 
+from edgellm.base.artifacts import Artifacts
 from edgellm.ir import ops
 from edgellm.ir.sizes import apply
 from edgellm.lowering.build import build_engine, lower
 from edgellm.lowering.converters import CONVERTERS
 from edgellm.lowering.library import find_tensorrt
 from edgellm.ops import FUSED
+from edgellm.runtime.gpu.device import Device
 
 SIZES = [{"batch": 1, "tokens": 1}, {"batch": 2, "tokens": 5}, {"batch": 3, "tokens": 9}]
 
@@ -128,6 +134,15 @@ FAMILIES = [
 @pytest.mark.parametrize(("family", "dtype"), FAMILIES, ids=lambda x: getattr(x, "__name__", None) or repr(x))
 def test_converter_keeps_the_numbers(device, family, dtype):
     assert run(device, *family(dtype))
+
+
+def test_a_loop_of_varying_length_runs_outside_a_graph(monkeypatch, tmp_path):
+    """On the real runtime, which captures every other engine."""
+    gc.collect()  # or an earlier test's model might be freed through this test's driver
+    Driver().install(monkeypatch)
+    with closing(Device(GPU, Artifacts([tmp_path]))) as device, device.current():
+        assert device.target.dependent_launch
+        assert run(device, *looping(F16))
 
 
 def test_every_op_has_a_converter_or_a_plain_form_and_every_converter_a_case():

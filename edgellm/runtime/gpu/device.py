@@ -146,9 +146,9 @@ class Device:
         return engine
 
     def enqueue(self, engine: Engine, sizes: dict[str, int], addresses: Sequence[int], workspace: int) -> None:
-        """Where kernels can overlap, an engine's result always comes from a graph; see `keep_overlap`."""
+        """Where kernels can overlap, an engine's result comes from a graph if it can; see `keep_overlap`."""
         self._follows_kernel, run = False, partial(engine.enqueue, sizes, addresses, workspace, int(self.stream))
-        if self.capturing or not self.target.dependent_launch:
+        if self.capturing or not (self.target.dependent_launch and engine.capturable):
             run()
             return
         if not engine.has_run(sizes):  # as it must have before a capture

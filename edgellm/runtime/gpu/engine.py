@@ -34,6 +34,8 @@ class Engine:
         outputs = [None if n in in_place(network) else output_name(n) for n in range(len(network.outputs))]
         self._names = [*inputs, *outputs]
         self._varying = [(input_name(n), value) for n, value in enumerate(network.inputs) if value.type.symbols]
+        # TensorRT's loop waits on the host for a trip count that varies, which no capture allows.
+        self.capturable = all(isinstance(node[0].shape[0], int) for node in network.nodes if node.op == "rnn")
         # A captured graph may read a context's memory, so each shape keeps a context of its own.
         self._contexts: dict[tuple[int, ...], Any] = {}
         self._finished: set[tuple[int, ...]] = set()

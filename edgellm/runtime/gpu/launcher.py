@@ -49,9 +49,6 @@ class Launcher:
         self._calls = Counter[tuple[int, ...]]()  # of the others
         self._shared_shape: tuple[int, ...] | None = None  # what the shared context last ran
         self._stream: int | None = None  # of the last launch
-        # TensorRT's loop waits on the host for a trip count that varies, which no capture allows.
-        loops = (node for node in engine.network.nodes if node.op == "rnn")
-        self._capturable = all(isinstance(node[0].shape[0], int) for node in loops)
         self._done = device.event()
         self._workspace = self._allocate(engine.workspace_size)
 
@@ -67,7 +64,7 @@ class Launcher:
                 call("cuStreamWaitEvent", stream, self._done, 0)
                 self._stream = stream
             try:
-                if key.shape in self._shapes or (self._capturable and self._admit(stream, sizes, key)):
+                if key.shape in self._shapes or (self.engine.capturable and self._admit(stream, sizes, key)):
                     self._replay(stream, sizes, key)
                 else:
                     self._run_shared(stream, sizes, key)
@@ -140,7 +137,7 @@ class Launcher:
     def _run_shared(self, stream: int, sizes: dict[str, int], key: _Key) -> None:
         """For a rare shape. Where kernels can overlap, the result still comes from a graph; see `keep_overlap`."""
         run = partial(self._enqueue, sizes=sizes, key=key, shared=True)
-        overlaps = self.device.target.dependent_launch and self._capturable
+        overlaps = self.device.target.dependent_launch and self.engine.capturable
         if self._shared_shape != key.shape or not overlaps:
             self._shared_shape = None
             run(stream)
@@ -151,7 +148,7 @@ class Launcher:
 
     def _join_capture(self, stream: int, sizes: dict[str, int], key: _Key) -> None:
         """As a child graph, since the edges that `keep_overlap` changes must be ours alone."""
-        if not self._capturable:
+        if not self.engine.capturable:
             raise EdgeLLMError(
                 "A recurrent layer whose length varies cannot be captured in a CUDA graph. Compile for a fixed length."
             )

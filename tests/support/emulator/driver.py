@@ -237,6 +237,9 @@ class Context:
 
     def execute_async_v3(self, _):
         graph = self.engine.graph
+        loops = [node for node in graph.nodes if node.op == "rnn" and not isinstance(node[0].shape[0], int)]
+        if loops and self.engine.device.capturing:  # "this TRT engine is not stream capturable"
+            return False
         varying = [
             (value.shape, self.shapes[input_name(n)]) for n, value in enumerate(graph.inputs) if value.type.symbols
         ]
