@@ -1,7 +1,6 @@
 """Faults around a compiled plain module."""
 
 import contextlib
-import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -66,7 +65,6 @@ def test_calls_and_loads_leak_nothing_and_a_damaged_bundle_is_mended(module, tmp
     edgellm.compile(module, example_inputs=x).save(tmp_path / "bundle")
     flip_a_bit(next(tmp_path.glob("bundle/engines/*")))
     monkeypatch.setenv("EDGELLM_CACHE", str(tmp_path / "cache"))
-    gc.collect()
     ledger = Ledger(monkeypatch)
     before = ledger.held(), torch.cuda.memory_allocated()
     caplog.clear()

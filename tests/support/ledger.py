@@ -31,6 +31,7 @@ MORE_THAN_ANY_CARD = 2**40
 
 class Ledger:
     def __init__(self, patch):
+        gc.collect()  # or what an earlier test left would be counted when it is freed
         self.calls, self.tensorrt = Counter(), weakref.WeakSet()
         self._awaited, self._starved = [], None
         for name in (*FREED_BY, *FREED_BY.values(), *WATCHED):
