@@ -20,7 +20,7 @@ CASES = {
     "rows_8": "Step of 8 rows",
     "rows_32": "Step of 32 rows",
 }
-LEFT, PANEL, LINE = 140, 125, 22  # pixels
+LEFT, PANEL, LINE = 150, 125, 22  # pixels
 
 
 def table(results: list[dict[str, Any]]) -> Iterator[str]:

@@ -13,6 +13,7 @@ LONG = (
     "test_install.py::test_an_install_from_a_git_url",
     "test_models.py::test_every_kind_of_kernel_compiles",
     "test_models.py::test_the_reference_is_as_accurate_as_pytorch_in_16_bits[float16",
+    "test_models.py::test_short_prompts_and_large_batches",
     *(
         f"test_models.py::TestWithoutGpu::test_the_runtime_matches_pytorch[{kernels}-{name}]"
         for kernels in ("auto", "none")
