@@ -83,10 +83,10 @@ def locate(value: Value, heads: int, size: int) -> tuple[Value, View]:
 def _is_view(value: Value) -> bool:
     if value.op == "cast":
         return value.node[0].dtype.is_float and value.dtype.itemsize > value.node[0].dtype.itemsize
-    # A cut or a swap of an open axis would give strides that change with its size.
+    # A cut or a swap of an open axis, or of one before it, would give an offset or strides that change with its size.
     if value.op == "slice":
         attrs = value.node.attrs
-        return all(isinstance(n, int) for n in (value.node[0].shape[attrs["axis"]], attrs["start"], attrs["size"]))
+        return all(isinstance(n, int) for n in (*value.node[0].shape[attrs["axis"] :], attrs["start"], attrs["size"]))
     if value.op == "permute":
         opened = [axis for axis, size in enumerate(value.node[0].shape) if not isinstance(size, int)]
         return all(value.node.attrs["order"][axis] == axis for axis in range(max(opened, default=-1) + 1))
