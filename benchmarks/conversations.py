@@ -43,6 +43,7 @@ MODELS: dict[str, tuple[str, dict[str, Any], list[str]]] = {
         {"quantize": "nvfp4", "vision": False, "max_batch": 2},
         ["prefill", "next_turn", "streams", "gap"],
     ),
+    "nemotron-h-8b": ("nemotron-h-8b", {}, ["prefill"]),
     "qwen3-8b-int4-ngram": ("qwen3-8b", INT4 | {"draft": "ngram", "speculate": 3}, ["rounds"]),
     "qwen3.5-27b-nvfp4-mtp": ("qwen3.5-27b", {"quantize": "nvfp4", "vision": False, "speculate": 3}, ["rounds"]),
 }

@@ -12,7 +12,7 @@ GEMV_ROWS = 8  # the most that gemv.cu takes
 FEW_ROWS = 64  # the most in one of gemm.cu's tiles
 SHORT_INNER = 256  # a row this short is over before gemm.cu's pipeline has filled
 NORMS = (None, "rms_norm", "layer_norm")  # in the order of the kernels' enums
-ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "softcap")
+ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu", "sigmoid", "softcap", "squared_relu")
 
 
 def is_bound_by_weights(max_rows: int, inner: int) -> bool:

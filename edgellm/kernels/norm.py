@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from edgellm.ir import DType, Node, product
+from edgellm.ir import DType, Node, Value, product
 from edgellm.ir.sizes import ceil_div
 from edgellm.kernels.launch import Blocks, Kernel, Launch, View, block_size
 
@@ -10,8 +10,11 @@ EACH = 8  # elements for a thread, unless a row is too long for that
 MAX_WIDTH = 16 * 1024
 
 
-def norm_launch(norm: Node, out: DType, gate: View, heads: int, residual: bool, factor: bool) -> Launch:
-    x, (gain, shift) = norm[0], (value and value.dtype for value in norm.operands[1:])
+def norm_launch(
+    norm: Node, gain: Value | None, out: DType, gate: View, heads: int, residual: bool, factor: bool
+) -> Launch:
+    """`gain` may span several rows."""
+    x, shift = norm[0], norm.operands[2]
     lanes, rows = block_size(ceil_div(x.dim(-1), EACH)), product(x.shape[:-1])
     kernel = Kernel.of(
         "norm",
@@ -23,8 +26,9 @@ def norm_launch(norm: Node, out: DType, gate: View, heads: int, residual: bool, 
         ROW_THREADS=lanes,
         CENTRED=norm.op == "layer_norm",
         EPS=float(norm.attrs["eps"]),
-        GAIN_DTYPE=gain,
-        SHIFT_DTYPE=shift,
+        GAIN_DTYPE=gain and gain.dtype,
+        GAIN_ROWS=gain.dim(0) // x.dim(-1) if gain else 1,
+        SHIFT_DTYPE=shift and shift.dtype,
         HEADS=heads,
         RESIDUAL=residual,
         FACTOR=factor,

@@ -1,4 +1,4 @@
-"""Launches of causal_conv.cu, delta_step.cu and delta_chunk.cu."""
+"""Launches of causal_conv.cu, delta_step.cu, delta_chunk.cu and selective_scan.cu."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from edgellm.kernels.launch import Blocks, Define, Kernel, Launch, View
 CONV_TOKENS = 16
 CHUNK = 32
 MAX_DELTA_HEAD_SIZE = 192
+SCAN_THREADS, SCAN_TOKENS, MAX_SCAN_STATE_SIZE = 256, 16, 256
 
 
 def conv_launch(node: Node, x: View) -> Launch | None:
@@ -82,3 +83,33 @@ def delta_launch(node: Node, fusion: DeltaFusion) -> Launch:
     return Launch(
         Kernel.of("delta_chunk", 256, shared, **defines).blocks_per_sm(3), grid, (tokens,), {1: 7}, state=(7,)
     )
+
+
+def takes_scan(node: Node) -> bool:
+    return node[2].dim(3) % 4 == 0 and node[2].dim(3) <= MAX_SCAN_STATE_SIZE
+
+
+def scan_launch(node: Node, views: Mapping[str, View], dtype: DType) -> Launch:
+    """`views` are X, STEP, B, C and GATE, and `dtype` is the result's."""
+    (batch, tokens), heads, size = node[0].shape[:2], node[0].dim(2), node[0].dim(3)
+    groups, width = node[2].dim(2), node[2].dim(3)
+    lanes = 4 if width <= 16 else 8
+    kernel = Kernel.of(
+        "selective_scan",
+        SCAN_THREADS,
+        0,
+        DTYPE=dtype,
+        HEADS=heads,
+        HEAD_SIZE=size,
+        GROUPS=groups,
+        STATE_SIZE=width,
+        SHARERS=lanes,
+        TILE=min(tokens, SCAN_TOKENS) if isinstance(tokens, int) else SCAN_TOKENS,
+        RATES=node[4].dim(1) > 1,
+        LOW=float(node.attrs["low"]),
+        HIGH=float(node.attrs["high"]),
+        KEEP_HISTORY=node.attrs.get("history", False),
+        **{key: value for name, view in views.items() for key, value in view.defines(name).items()},
+    )
+    grid = (Blocks(heads * size // groups, SCAN_THREADS // lanes), Blocks(groups), Blocks(batch))
+    return Launch(kernel, grid, (tokens,), {1: 8}, state=(8,))

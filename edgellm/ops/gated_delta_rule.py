@@ -12,7 +12,7 @@ from edgellm.kernels.recurrent import DeltaFusion, delta_launch, is_stepwise, ta
 from edgellm.ops.fusion import Fusion, Scope, locate
 from edgellm.ops.lazy_torch import Tensor, like, torch
 from edgellm.ops.record import FusedOp, State, TorchOp, define
-from edgellm.ops.recurrence import advance, state_rows, with_history
+from edgellm.ops.recurrence import advance, fading, state_rows, token_grid, with_history
 
 
 def type_rule(
@@ -77,15 +77,10 @@ def _delta_chunk(
         return b.repeat_interleave(b.transpose(x, 1, 2), 1, v.dim(2) // x.dim(2))
 
     queries, keys = b.mul(prepare(q), q.dim(3) ** -0.5), prepare(k)
-    row, column = (b.cast(b.iota(tokens, axis, 4), DType.I32) for axis in (2, 3))
+    row, column = token_grid(b, tokens)
     real = b.op("lt", row, b.reshape(count, (batch, 1, 1, 1)))
     decay, beta = (b.where(real, b.unsqueeze(b.transpose(gate, 1, 2), 3), 0.0) for gate in (decay, beta))
-    below, above = b.op("gt", row, column), b.op("lt", row, column)
-    upto = b.cast(b.op("logical_not", above), DType.F32)
-    # Sums of the decays between two tokens. A difference of two running sums would lose their digits.
-    between = b.matmul(upto, b.where(below, decay, 0.0))
-    fade = b.where(above, 0.0, b.op("exp", between))
-    kept = b.op("exp", b.matmul(upto, decay))
+    below, (fade, kept) = b.op("gt", row, column), fading(b, decay, row, column)
 
     mixing = b.where(below, b.mul(b.mul(b.matmul(keys, b.transpose(keys)), fade), beta), 0.0)
     surprise = b.mul(beta, b.sub(b.transpose(b.widen(v), 1, 2), b.mul(kept, b.matmul(keys, state))))

@@ -49,6 +49,9 @@ def _activated(value: Value, scope: Scope) -> Epilogue | None:
     for found in matches(("mul", ("tanh", ("div", "x", "cap")), "same"), value):
         if (cap := scalar(found["cap"])) and cap == scalar(found["same"]) and scope.uses[found["x"]] == 1:
             return scope.sole(found["x"]), {"activation": "softcap", "cap": cap}
+    if value.op == "mul" and (relu := value.node[0]) is value.node[1] and relu.op == "relu":
+        exclusive = scope.uses[relu] == 2 and scope.uses[relu.node[0]] == 1
+        return (scope.sole(relu.node[0]), {"activation": "squared_relu"}) if exclusive else None
     return None
 
 

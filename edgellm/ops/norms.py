@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from edgellm.ir import DType, Node, Value
+from edgellm.ir import DType, Node, Value, product
 from edgellm.ir.match import matches
 from edgellm.ir.ops import T, floats, require
 from edgellm.ir.rewrite import Rewriter
@@ -57,6 +57,7 @@ def match_between(node: Node, scope: Scope) -> list[Fusion]:
     scaled, factor = _scaled(out, scope)
     for result, residual in scope.summands(scaled):
         normed, gate = _gated(result, scope)
+        normed, gain = (normed, None) if gate else _grouped(normed, scope)
         if normed.op not in ("rms_norm", "layer_norm") or any(
             v.dtype is not out.dtype for v in (residual, factor) if v
         ):
@@ -67,8 +68,9 @@ def match_between(node: Node, scope: Scope) -> list[Fusion]:
         heads = scope.sole(norm[0]).shape[-2:][0]  # the gate is usually a slice that has all of a token's heads
         heads = heads if gate and isinstance(heads, int) and scope.sole(norm[0]).shape[-1] == width else 1
         gate, view = locate(gate, heads, width) if gate else (None, View())
-        launch = norm_launch(norm, out.dtype, view, heads, residual is not None, factor is not None)
-        return [Fusion(norm, [*norm.operands, gate, residual, factor], [out], launch)]
+        gain = gain or norm.operands[1]
+        launch = norm_launch(norm, gain, out.dtype, view, heads, residual is not None, factor is not None)
+        return [Fusion(norm, [norm[0], gain, norm.operands[2], gate, residual, factor], [out], launch)]
     return []
 
 
@@ -76,6 +78,17 @@ def _scaled(value: Value, scope: Scope) -> tuple[Value, Value | None]:
     for found in matches(("mul", "x", "factor"), value):
         if found["factor"].role == "weight" and found["factor"].type.numel == 1 and scope.uses[found["x"]] == 1:
             return found["x"], found["factor"]
+    return value, None
+
+
+def _grouped(value: Value, scope: Scope) -> tuple[Value, Value | None]:
+    """(the norm, the gain) if equal parts of a row are normalised apart, and one gain then spans them all."""
+    for found in matches(("mul", "x", "gain"), value):
+        x, gain, normed = found["x"], found["gain"], scope.sole(found["x"])
+        bare = normed.op == "rms_norm" and len(normed.node.inputs) == 1 and scope.uses[x] == 1
+        spans = gain.role == "weight" and gain.shape == x.shape[-1:] == (product(normed.shape[-2:]),)
+        if bare and spans:
+            return normed, gain
     return value, None
 
 

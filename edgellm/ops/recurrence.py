@@ -48,6 +48,20 @@ def advance(
     return [b.cat(outputs, 1), b.op("store", state, b.reshape(entries, state.shape))]
 
 
+def token_grid(b: Builder, tokens: Size) -> list[Value]:
+    """Each token's place in the step, as [1, 1, S, 1] and as [1, 1, 1, S]."""
+    return [b.cast(b.iota(tokens, axis, 4), DType.I32) for axis in (2, 3)]
+
+
+def fading(b: Builder, decay: Value, row: Value, column: Value) -> tuple[Value, Value]:
+    """From log decays [B, H, S, 1]: what is left at each token of each one up to it, and of the state before them."""
+    above = b.op("lt", row, column)
+    upto = b.cast(b.op("logical_not", above), DType.F32)
+    # Sums of the decays between two tokens. A difference of two running sums would lose their digits.
+    between = b.matmul(upto, b.where(b.op("gt", row, column), decay, 0.0))
+    return b.where(above, 0.0, b.op("exp", between)), b.op("exp", b.matmul(upto, decay))
+
+
 def one_of_each_run(b: Builder, rows: Value, chosen: Value) -> Value:
     """`rows` has an equal run for each sequence, and `chosen` a place within each."""
     if (runs := chosen.dim(0)) > 1:

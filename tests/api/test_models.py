@@ -10,7 +10,7 @@ import pytest
 import tiny
 import torch
 from emulator.device import TARGET
-from sessions import decode, emulated, logits_of
+from sessions import decode, emulated, logits_of, session_on
 
 import edgellm
 from edgellm.base.targets import TARGETS
@@ -96,6 +96,13 @@ def test_short_prompts_and_large_batches_run_on_our_gemm_and_match_pytorch(name,
         steps = [node for node in session.machine.programs[program].nodes if node.op == "engine"]
         assert len(steps) == 1  # the embedding's
     assert_accurate(session, model, texts, 1)
+
+
+@pytest.mark.parametrize("where", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_mamba_hybrid_decodes_with_no_engine_as_accurately_as_pytorch_in_16_bits(no_builds, where):
+    session = session_on(where, original("nemotron-h"), dtype="bfloat16", max_context=64, prefill_chunk=32)
+    assert sum(node.op == "engine" for node in session.machine.programs["decode"].nodes) == 1  # the embedding's
+    assert_accurate(session, original("nemotron-h"), TEXTS[2:], 12, "bfloat16")
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

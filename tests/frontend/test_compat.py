@@ -23,6 +23,7 @@ from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.cache import TracingCache
 from edgellm.frontend.hf.hooks import Hooks
 from edgellm.frontend.hf.masks import additive
+from edgellm.frontend.hf.scans import Scans
 from edgellm.frontend.hf.sparse import Selections
 
 aten = torch.ops.aten
@@ -187,6 +188,15 @@ def test_a_function_that_transformers_dropped_is_named(monkeypatch, file, name):
 def test_a_hook_takes_the_arguments_of_the_function_that_it_replaces(name, hook):
     ours = list(inspect.signature(hook).parameters)[1:-1]
     assert declared_arguments(modeling_qwen3_5, name)[: len(ours)] == ours
+
+
+@pytest.mark.parametrize(
+    ("model", "name", "hook"),
+    [("jamba", "mamba_selective_scan", Scans.by_channel), ("mamba2", "mamba2_chunk_scan", Scans.by_head)],
+)
+def test_a_scan_takes_the_arguments_of_the_function_that_it_replaces(model, name, hook):
+    ours = list(inspect.signature(hook).parameters)[1:-1]
+    assert declared_arguments(compat.internal(f"models.{model}.modeling_{model}"), name)[: len(ours)] == ours
 
 
 def declared_arguments(file, name):

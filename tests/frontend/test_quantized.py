@@ -180,7 +180,13 @@ def test_rounding_is_as_close_as_the_format_allows(format, error):
     assert (wrong / weight.norm(dim=1)).nanmean() < error
 
 
-ROUNDED = [("int4", "gpt2", True), ("nvfp4", "qwen3", True), ("fp8", "qwen3-moe", False)]
+ROUNDED = [
+    ("int4", "gpt2", True),
+    ("nvfp4", "qwen3", True),
+    ("fp8", "qwen3-moe", False),
+    ("fp8", "jamba", False),
+    ("int4", "nemotron-h", False),
+]
 
 
 @pytest.mark.parametrize(("format", "name", "head"), ROUNDED)

@@ -52,6 +52,7 @@ KINDS = {
     "rings": (lambda _: tiny.model("gemma4-shared"), {"max_batch": 5}),
     "convolution": (lambda _: stock("lfm2", layer_types=["conv", "full_attention"]), {"max_batch": 3}),
     "delta": (lambda _: tiny.model("qwen3.5"), {"max_batch": 12}),
+    "scan": (lambda _: tiny.model("mamba2"), {"max_batch": 4}),
     "one-slot": (lambda _: tiny.model("qwen3.5"), {}),
     "drafts": (with_mtp_head, {"max_batch": 2, "speculate": 3}),
     "longrope": (lambda _: longrope(40), {"max_batch": 3}),

@@ -62,6 +62,8 @@ NEWER = {"kind": "qwen3", "layers": 2, "embeddings": True, "fc_norm": True, "nor
 # From an empty folder: the model in PyTorch and as it is compiled, the options, and the logits of a text's drafts.
 PAIRS = {
     "ngram-recurrent": functools.partial(with_ngrams, "qwen3.5", HYBRID),
+    "ngram-scan": functools.partial(with_ngrams, "nemotron-h", {"hybrid_override_pattern": "M*"}),
+    "model-scan": functools.partial(with_model, "jamba", {}, "mamba2", {}),
     "ngram-rings": functools.partial(with_ngrams, "gemma4", RINGS),
     "model-rings": functools.partial(with_model, "qwen3", {"num_hidden_layers": 1}, "gemma4", RINGS),
     "model-recurrent": functools.partial(with_model, "gemma4", RINGS, "qwen3.5", HYBRID),
@@ -73,7 +75,7 @@ PAIRS = {
     "eagle-newer": functools.partial(with_eagle, "qwen3.5", HYBRID, "speculators", NEWER),
     "mtp": with_mtp,
 }
-ALWAYS = ("ngram-recurrent", "model-rings", "eagle-original", "eagle-speculators")
+ALWAYS = ("ngram-recurrent", "model-scan", "model-rings", "eagle-original", "eagle-speculators")
 
 
 @functools.cache
@@ -141,7 +143,10 @@ def case(pair, where, *marks):
     [
         *(case(pair, "cpu", *[SLOW] * (pair not in ALWAYS)) for pair in PAIRS),
         *(case(pair, where, SLOW) for pair in PAIRS for where in ("emulated", "plain-layers")),
-        *(case(pair, "cuda", pytest.mark.gpu) for pair in ("ngram-recurrent", "model-rings", "eagle-original")),
+        *(
+            case(pair, "cuda", pytest.mark.gpu)
+            for pair in ("ngram-recurrent", "ngram-scan", "model-rings", "eagle-original")
+        ),
     ],
 )
 def test_tokens_and_drafts_are_those_of_pytorch(pair, where):

@@ -36,6 +36,15 @@ def test_a_post_norm_takes_in_the_residual_and_a_layers_factor(device, scaled):
     check(device, c, out, at=[{"batch": 1}, {"batch": 8}], expect=["gemv", "norm"])
 
 
+@pytest.mark.parametrize(("rows", "kernel"), [(3, "gemv"), (20, "gemm")])
+def test_groups_that_are_normalised_apart_share_one_gain_and_a_relu_is_squared(device, rows, kernel):
+    c = Case(batch=rows)
+    parts = c.reshape(c.input(F32, BATCH, 1, 288, scale=9), (BATCH, 1, 4, 72))
+    normed = c.reshape(c.op("rms_norm", parts, None, None, eps=1e-5, dtype=F32), (BATCH, 1, 288))
+    rectified = c.op("relu", project(c, c.mul(c.weight(BF16, 288), c.cast(normed, BF16)), 40))
+    check(device, c, c.mul(rectified, rectified), at=[{"batch": rows}], expect=["norm", kernel])
+
+
 def test_a_gated_norm_reads_its_gate_in_place(device):
     c = Case(batch=12)
     both, by_head = project(c, c.input(F16, 1, BATCH, 272), 3 * 40 + 16), (3 * BATCH, 40)

@@ -1,7 +1,9 @@
-"""The causal convolution and the gated delta rule, as kernels and as plain layers, against the reference."""
+"""The causal convolution, the gated delta rule and the selective scan, as kernels and as plain layers."""
+
+import math
 
 import pytest
-from harness import BATCH, BF16, F16, F32, I32, TOKENS, Case, check
+from harness import BATCH, BF16, F16, F32, I32, TOKENS, Case, check, steps
 
 KERNELS = pytest.mark.parametrize("kernels", ["auto", "none"])
 
@@ -15,6 +17,13 @@ def test_convolution_keeps_the_last_real_tokens(device, dtype, width, count, ker
     node = c.node("causal_conv", x, c.weight(dtype, 150, width), c.weight(dtype, 150), state, counts, silu=width == 4)
     at = [{"tokens": count}, {"tokens": 40}]
     check(device, c, *node.outputs, at=at, kernels=kernels, expect=["causal_conv"] if kernels == "auto" else None)
+
+
+def test_an_input_that_is_cut_from_ahead_of_an_open_axis_is_found_at_any_size(device):
+    c = Case(tokens=9)
+    x = c.reshape(c.slice(c.input(F32, 2, TOKENS, 8), 0, 1, 1), (1, TOKENS, 8))
+    rest = c.weight(F32, 8, 4), None, c.input(F32, 1, 3, 8, role="recurrent"), c.input(I32, 1, values=2)
+    check(device, c, *c.node("causal_conv", x, *rest, silu=True).outputs, at=[{"tokens": 2}, {"tokens": 9}])
 
 
 def delta_rule(c, dtype, batch, tokens, sizes, count, alike=0.0, history=False):
@@ -72,3 +81,55 @@ def test_each_sequence_of_a_round_starts_from_its_own_entry_of_the_history(devic
     node = c.node("causal_conv", *operands, c.input(I32, 2, values=kept), silu=True, history=True)
     outputs = *node.outputs, *delta_rule(c, F32, 2, 4, (24, 44), kept, history=True)
     check(device, c, *outputs, kernels=kernels, expect=["causal_conv", "delta_step"] if kernels == "auto" else None)
+
+
+def selective_scan(c, dtype, batch, tokens, sizes, count, history=False):
+    """Its inputs are slices of one projection. Heads of one channel have a rate for each value, as in Mamba 1."""
+    heads, size, groups, width = sizes
+    parts, start, operands = [(heads, size), (heads,), (groups, width), (groups, width)], 0, []
+    projected = c.input(dtype, batch, tokens, sum(map(math.prod, parts)))
+    for part in parts:
+        operands.append(c.reshape(c.slice(projected, 2, start, math.prod(part)), (batch, tokens, *part)))
+        start += math.prod(part)
+    rate = c.input(
+        F32, heads, width if size == 1 else 1, role="weight", values=lambda rng, s: -(8 ** rng.uniform(-3, 1, s))
+    )
+    state = c.input(F32, batch * tokens if history else batch, heads, size, width, role="recurrent", scale=0.3)
+    operands += rate, c.weight(F32, heads), c.weight(F32, heads), state, c.input(I32, batch, values=count)
+    return c.node("selective_scan", *operands, low=0.2, high=1.5, history=history).outputs
+
+
+SCANS = pytest.mark.parametrize(
+    ("dtype", "sizes"), [(F32, (6, 14, 2, 44)), (BF16, (2, 16, 1, 128)), (F32, (70, 1, 1, 12))], ids=str
+)
+
+
+@KERNELS
+@SCANS
+def test_a_scan_matches_the_recurrence_and_skips_padding(device, dtype, sizes, kernels):
+    c = Case(tokens=40)
+    outputs = selective_scan(c, dtype, 2, TOKENS, sizes, (21, 1))
+    at = [{"tokens": 21}, {"tokens": 40}]
+    check(device, c, *outputs, at=at, kernels=kernels, expect=["selective_scan"] if kernels == "auto" else None)
+
+
+@SCANS
+def test_a_scan_step_takes_in_its_gate(device, dtype, sizes):
+    c = Case(batch=3)
+    z = c.input(dtype, BATCH, 1, sizes[0] * sizes[1])
+    out, state = selective_scan(c, dtype, BATCH, 1, sizes, 1)
+    gated = c.mul(c.widen(c.reshape(out, z.shape)), c.op("silu", c.widen(z)))
+    check(device, c, gated, state, at=[{"batch": 1}, {"batch": 3}], expect=["selective_scan"])
+
+
+@KERNELS
+@pytest.mark.parametrize("sizes", [(6, 14, 2, 44), (70, 1, 1, 12)], ids=str)
+def test_a_scan_keeps_its_state_after_each_token_of_a_round(device, sizes, kernels):
+    c = Case()
+    check(device, c, *selective_scan(c, F32, 2, 4, sizes, (3, 1), history=True), kernels=kernels)
+
+
+def test_a_state_that_the_kernel_does_not_take_goes_to_tensorrt(device):
+    c = Case()
+    program = check(device, c, *selective_scan(c, F32, 1, 3, (2, 4, 1, 6), 3))
+    assert "selective_scan" not in steps(program)

@@ -29,7 +29,6 @@ from edgellm.frontend.hf.skeleton import without_missing_towers
 
 # Past the window and a turn of its ring, across three prefill chunks; and a short one beside it.
 TEXTS, STEPWISE = [tiny.prompt(45), tiny.prompt(7, 1)], 4
-OTHER_RECURRENCE = re.compile("Mamba|Rwkv|xLSTM|Rglru", re.IGNORECASE)
 VERDICTS = ("correct", "refused", "wrong", "crashed", "not built")
 KINDS = {  # the class that makes and saves a checkpoint, and the types that it knows
     "causal": (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
@@ -41,7 +40,6 @@ MAX_PARAMETERS = 2**27
 class Result(NamedTuple):
     verdict: str
     detail: str = ""
-    in_scope: bool = True  # made of attention and Gated DeltaNet, with no other recurrence
 
 
 @without_missing_towers()
@@ -72,13 +70,12 @@ def judge(model_type, on="reference", kind="causal", builds=True):
             expected = [tiny.logits(original, text) for text in TEXTS]
         except Exception as error:
             return Result("not built", first_line(error)[:120])
-        in_scope = not any(OTHER_RECURRENCE.search(type(module).__name__) for module in original.modules())
         try:
-            return Result(*_compare(folder, expected, on), in_scope)
+            return Result(*_compare(folder, expected, on))
         except UnsupportedError as error:
-            return Result("refused", re.sub(r"^.*? has |\. docs/models.*", "", str(error)), in_scope)
+            return Result("refused", re.sub(r"^.*? has |\. docs/models.*", "", str(error)))
         except Exception:
-            return Result("crashed", traceback.format_exc(-3), in_scope)
+            return Result("crashed", traceback.format_exc(-3))
 
 
 def _compare(folder, expected, on):
@@ -100,11 +97,10 @@ def _compare(folder, expected, on):
 def counts(results):
     yield f"| transformers {transformers.__version__} | " + " | ".join(map(str.capitalize, VERDICTS)) + " |"
     yield "|---" * (1 + len(VERDICTS)) + "|"
-    for title, in_scope in (("Attention and Gated DeltaNet", True), ("Other recurrences", False)):
-        counted = Counter(result.verdict for result in results.values() if result.in_scope == in_scope)
-        cells = [str(counted[verdict]) for verdict in VERDICTS]
-        cells[0] += f" ({counted['correct'] / max(1, counted.total()):.0%})"
-        yield f"| {title} | {' | '.join(cells)} |"
+    counted = Counter(result.verdict for result in results.values())
+    cells = [str(counted[verdict]) for verdict in VERDICTS]
+    cells[0] += f" ({counted['correct'] / max(1, counted.total() - counted['not built']):.0%} of those built)"
+    yield f"| {counted.total()} types | {' | '.join(cells)} |"
 
 
 def listing(results):

@@ -87,9 +87,29 @@ CONFIGS = {
     "qwen3.5-moe": ("qwen3_5_moe_text", {**HYBRID, **EXPERTS, "shared_expert_intermediate_size": 32}),
 }
 
+# Apart from CONFIGS, which many tests go through.
+MAMBA = {
+    "nemotron-h": (
+        "nemotron_h",
+        {
+            **{name: value for name, value in BASE.items() if name != "num_hidden_layers"},
+            **{"hybrid_override_pattern": "M*-M", "head_dim": 16},
+            **{"mamba_num_heads": 8, "mamba_head_dim": 16, "ssm_state_size": 32, "n_groups": 2},
+        },
+    ),
+    "jamba": (
+        "jamba",
+        {**BASE, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1},
+    ),
+    "mamba2": (
+        "mamba2",
+        {**BASE, "num_hidden_layers": 1, "num_heads": 8, "head_dim": 16, "state_size": 16, "n_groups": 2},
+    ),
+}
+
 
 def config(name, **changes):
-    model_type, settings = CONFIGS[name]
+    model_type, settings = (CONFIGS | MAMBA)[name]
     return AutoConfig.for_model(model_type, **copy.deepcopy(settings | changes))
 
 

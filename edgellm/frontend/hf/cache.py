@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -14,12 +14,14 @@ from transformers import Cache
 from edgellm.errors import UnsupportedError
 from edgellm.frontend.custom_ops import ops
 
+UNKNOWN_RECURRENCE = "a recurrent layer other than Gated DeltaNet or Mamba"
+
 
 class HiddenState:
-    """What a model gets for a recurrent state. Only the delta-rule hook may use it."""
+    """What a model gets for a recurrent state. It may only pass it to a hook."""
 
     def __getattr__(self, name: str) -> NoReturn:
-        raise UnsupportedError("a recurrent layer other than Gated DeltaNet")
+        raise UnsupportedError(UNKNOWN_RECURRENCE)
 
     def __getitem__(self, index: object) -> NoReturn:
         self.__getattr__("")
@@ -39,12 +41,22 @@ class TracingCache(Cache):  # type: ignore[misc]
         self.capacity, self.past, self.count, self.length = capacity, past, count, length
         self.updated: dict[str, Tensor] = {}
         self.convolving: list[str] = []  # states that `update_conv_state` announced, until the convolution runs
+        self._recurred = False  # a hook has made a recurrent state, which the model has yet to hand back
 
     def declare(self, name: str, role: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         if name in self.updated:
             raise UnsupportedError(f"a second update of the state {name} in one step")
         state: Tensor = ops.state(self.past, name=name, role=role, shape=list(shape), dtype=dtype)
         return state
+
+    def recur(
+        self, kind: str, shape: Sequence[int], op: Callable[..., Any], *operands: Tensor, **attrs: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Runs a recurrent op, whose last operands are the count and, before it, a float32 state of its own."""
+        name = f"{sum(name.endswith(f'.{kind}') for name in self.updated)}.{kind}"
+        state, self._recurred = self.declare(name, "recurrent", shape, torch.float32), True
+        out, self.updated[name] = op(*operands, state, self.count, **attrs)
+        return out, self.updated[name]
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
         return self._append(f"{layer_idx}.keys", key_states), self._append(f"{layer_idx}.values", value_states)
@@ -72,8 +84,9 @@ class TracingCache(Cache):  # type: ignore[misc]
         return 0
 
     def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0, **_: Any) -> Tensor:
-        if not any(recurrent_states is state for state in self.updated.values()):
-            raise UnsupportedError("a recurrent layer other than Gated DeltaNet")
+        if not self._recurred:
+            raise UnsupportedError(UNKNOWN_RECURRENCE)
+        self._recurred = False
         return recurrent_states
 
     def update_indexer(self, indexer_key_states: Tensor, layer_idx: int) -> Tensor:

@@ -18,6 +18,7 @@ from edgellm.frontend.custom_ops import ops
 from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.cache import TracingCache
 from edgellm.frontend.hf.masks import MaskKind, additive_mask, mask_kind
+from edgellm.frontend.hf.scans import Scans
 from edgellm.frontend.hf.sparse import Selections
 
 NAME = "edgellm"
@@ -41,7 +42,7 @@ class Hooks:
 
     def __init__(self, model: Any) -> None:
         """`model` must be a skeleton: it is changed for good."""
-        self.model, self.selections = model, Selections(lambda: self.cache)
+        self.model, self.selections, self.scans = model, Selections(lambda: self.cache), Scans(lambda: self.cache)
         for module in list(model.modules()):
             if isinstance(config := getattr(module, "config", None), PreTrainedConfig):
                 compat.select_implementation(config, NAME)
@@ -68,7 +69,13 @@ class Hooks:
                 stack.enter_context(compat.registered(interface, NAME, hook))
             for name, hook in unpadded.items():
                 stack.enter_context(compat.patch_while_tracing(compat.internal("masking_utils"), name, hook))
-            groups: list[dict[str, Any]] = [unpadded, convolution, delta_rule, *self.selections.hooks]
+            groups: list[dict[str, Any]] = [
+                unpadded,
+                convolution,
+                delta_rule,
+                *self.scans.hooks,
+                *self.selections.hooks,
+            ]
             for functions in groups:
                 stack.enter_context(compat.patch_functions(files, functions))
             for rotary in self.model.modules():
@@ -129,13 +136,9 @@ class Hooks:
     def delta_rule(
         self, query: Tensor, key: Tensor, value: Tensor, g: Tensor, beta: Tensor, **rest: Any
     ) -> tuple[Tensor, Tensor]:
-        name = f"{sum(name.endswith('.delta') for name in self.cache.updated)}.delta"
-        state = self.cache.declare(name, "recurrent", (value.shape[2], key.shape[3], value.shape[3]), torch.float32)
-        l2norm = bool(rest.get("use_qk_l2norm_in_kernel"))
-        out, self.cache.updated[name] = ops.gated_delta_rule(
-            query, key, value, g.float(), beta.float(), state, self.cache.count, l2norm=l2norm
-        )
-        return out, self.cache.updated[name]
+        shape, l2norm = (value.shape[2], key.shape[3], value.shape[3]), bool(rest.get("use_qk_l2norm_in_kernel"))
+        operands = query, key, value, g.float(), beta.float()
+        return self.cache.recur("delta", shape, ops.gated_delta_rule, *operands, l2norm=l2norm)
 
     def _settle_rope(self, rotary: Any) -> None:
         """Take the branches on sequence length out of a rotary embedding."""

@@ -7,7 +7,7 @@
 using T = Element<DTYPE>;
 using Scale = Element<SCALE_DTYPE>;
 enum Format { FLOAT, INT4, FP8, NVFP4 };
-enum Activation { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, SOFTCAP };
+enum Activation { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, SOFTCAP, SQUARED_RELU };
 constexpr int VEC = Vector<T>::SIZE, WARPS = THREADS / 32;
 constexpr int BITS = FORMAT == FLOAT ? 8 * sizeof(T) : FORMAT == FP8 ? 8 : 4, RUN = 128 / BITS, ROW_BYTES = K / RUN * 16;
 constexpr int GROUPS = GROUP ? ceil_div(K, GROUP) : 0, GROUP_BYTES = round_up(GROUPS, 4);
@@ -20,6 +20,7 @@ __device__ inline float activate(float x) {
     case RELU: return x < 0.f ? 0.f : x;
     case SIGMOID: return sigmoid(x);
     case SOFTCAP: return CAP * tanhf(x / CAP);
+    case SQUARED_RELU: return x < 0.f ? 0.f : x * x;
     default: return x;
   }
 }

@@ -1,5 +1,5 @@
 // out = (norm(x) * gain + shift) [* silu(gate)] [+ residual] [* factor], over rows of K.
-// A warp takes a row, or else the whole block does. A row of the gate's view has HEADS of them.
+// A warp takes a row, or else the whole block does. A row of the gate's view has HEADS of them, and the gain GAIN_ROWS.
 #include "common.cuh"
 
 constexpr int EACH = ceil_div(K, ROW_THREADS);
@@ -16,7 +16,7 @@ KERNEL(const Element<DTYPE>* x, const Element<GAIN_DTYPE>* gain, const Element<S
   };
   release_successor();
   float own[EACH], gains[EACH], shifts[EACH], openings[EACH], carried[EACH], sum = 0.f, squares = 0.f;
-  for_own([&](int i, int k) { gains[i] = GAIN_DTYPE ? float(gain[k]) : 1.f, shifts[i] = SHIFT_DTYPE ? float(shift[k]) : 0.f; });
+  for_own([&](int i, int k) { gains[i] = GAIN_DTYPE ? float(gain[row % GAIN_ROWS * K + k]) : 1.f, shifts[i] = SHIFT_DTYPE ? float(shift[k]) : 0.f; });
   const float last_factor = FACTOR ? float(*factor) : 1.f;
   await_inputs();
   if (row >= rows) return;

@@ -58,6 +58,7 @@ CHECKS: dict[str, Check] = {
     "causal_conv": _of(cases.convolution),
     "delta_chunk": _of(cases.delta_rule, False),
     "delta_step": _of(cases.delta_rule, True),
+    "selective_scan": _of(cases.selective_scan),
     "score and pick": direct.sampling,
     "accept": direct.accepting,
     "store_slots": direct.storing,

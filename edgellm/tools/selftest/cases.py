@@ -164,3 +164,23 @@ def delta_rule(decode: bool) -> Trial:
         results.append(np.einsum("bhkv,bhk->bhv", memory, queries[:, n]) * 128**-0.5)
     t.expected = {out: np.stack(results, 1), kept: memory}
     return t
+
+
+def selective_scan() -> Trial:
+    t = Trial(BF16, ["selective_scan"], tokens=(21, 40))
+    x, step = t.noise(1, TOKENS, 4, 24), t.noise(1, TOKENS, 4)
+    write, read = (t.noise(1, TOKENS, 2, 128) for _ in range(2))
+    rate = t.given(-t.random.random((4, 1)), F32, role="weight")
+    bias, skip = (t.noise(4, role="weight", dtype=F32) for _ in range(2))
+    state = t.noise(1, 4, 24, 128, role="recurrent", dtype=F32)
+    operands = x, step, write, read, rate, bias, skip, state, t.given([21], I32)
+    out, kept = t.node("selective_scan", *operands, low=0.0, high=1.5).outputs
+
+    sizes = np.logaddexp(0, t[step] + t[bias]).clip(0, 1.5)[..., None]
+    memory, results = t[state], []
+    for n in range(21):
+        added = np.einsum("bhp,bhn->bhpn", sizes[:, n] * t[x][:, n], t[write][:, n].repeat(2, 1))
+        memory = np.exp(sizes[:, n] * t[rate])[..., None] * memory + added
+        results.append(np.einsum("bhpn,bhn->bhp", memory, t[read][:, n].repeat(2, 1)) + t[skip][:, None] * t[x][:, n])
+    t.expected = {out: np.stack(results, 1), kept: memory}
+    return t
