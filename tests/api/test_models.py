@@ -158,6 +158,7 @@ def test_every_kind_of_kernel_compiles_for_each_target_within_its_shared_memory(
     others = [*Plan(packed.module, chosen, "auto", 128).kernels([]), *sampling_kernels(256, True), READ]
     others += Plan(compiled("qwen3").module, chosen, "none", 128).kernels([])
     others += Plan(wide("qwen3-moe", "int4").module, chosen, "auto", 128).kernels([])
+    others += Plan(compiled("mamba2").module, chosen, "auto", 128).kernels([])
     kernels = {kernel.name: kernel for kernel in [*others, *floats]}
     assert kernels.keys() == {path.stem for path in SOURCES.glob("*.cu")}
     for kernel in kernels.values():
