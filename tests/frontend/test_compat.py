@@ -17,7 +17,7 @@ from transformers.integrations.moe import ExpertsInterface
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import edgellm
-from edgellm.errors import CompilerError
+from edgellm.errors import CompilerError, UnsupportedError
 from edgellm.frontend.export import export
 from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.cache import TracingCache
@@ -197,6 +197,18 @@ def test_a_hook_takes_the_arguments_of_the_function_that_it_replaces(name, hook)
 def test_a_scan_takes_the_arguments_of_the_function_that_it_replaces(model, name, hook):
     ours = list(inspect.signature(hook).parameters)[1:-1]
     assert declared_arguments(compat.internal(f"models.{model}.modeling_{model}"), name)[: len(ours)] == ours
+
+
+def test_a_recurrent_state_that_a_layer_changes_after_the_hook_is_refused():
+    cache = TracingCache(8, *[torch.ones(1, dtype=torch.int32, device="meta")] * 3)
+
+    def recur():
+        return cache.recur("scan", (2, 4), lambda state, _: (state, state + 1))[1]
+
+    for state in (recur, lambda: torch.stack([recur(), recur()], 1)):
+        assert cache.update_recurrent_state(given := state(), 0) is given
+    with pytest.raises(UnsupportedError, match="a recurrent layer other than"):
+        cache.update_recurrent_state(recur() * 0.5, 0)
 
 
 def declared_arguments(file, name):

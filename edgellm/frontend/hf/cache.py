@@ -41,7 +41,7 @@ class TracingCache(Cache):  # type: ignore[misc]
         self.capacity, self.past, self.count, self.length = capacity, past, count, length
         self.updated: dict[str, Tensor] = {}
         self.convolving: list[str] = []  # states that `update_conv_state` announced, until the convolution runs
-        self._recurred = False  # a hook has made a recurrent state, which the model has yet to hand back
+        self._made: list[Tensor] = []  # recurrent states from hooks, which the model has yet to hand back
 
     def declare(self, name: str, role: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         if name in self.updated:
@@ -54,8 +54,9 @@ class TracingCache(Cache):  # type: ignore[misc]
     ) -> tuple[Tensor, Tensor]:
         """Runs a recurrent op, whose last operands are the count and, before it, a float32 state of its own."""
         name = f"{sum(name.endswith(f'.{kind}') for name in self.updated)}.{kind}"
-        state, self._recurred = self.declare(name, "recurrent", shape, torch.float32), True
+        state = self.declare(name, "recurrent", shape, torch.float32)
         out, self.updated[name] = op(*operands, state, self.count, **attrs)
+        self._made.append(self.updated[name])
         return out, self.updated[name]
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
@@ -84,9 +85,11 @@ class TracingCache(Cache):  # type: ignore[misc]
         return 0
 
     def update_recurrent_state(self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0, **_: Any) -> Tensor:
-        if not self._recurred:
+        """It must be the state that a hook gave or, from a layer with several scans, a stack of theirs."""
+        made, self._made = self._made, []
+        stacked = len(made) > 1 and recurrent_states.shape[1:] == (len(made), *made[0].shape[1:])
+        if not (stacked or any(recurrent_states is state for state in self.updated.values())):
             raise UnsupportedError(UNKNOWN_RECURRENCE)
-        self._recurred = False
         return recurrent_states
 
     def update_indexer(self, indexer_key_states: Tensor, layer_idx: int) -> Tensor:
