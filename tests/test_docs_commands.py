@@ -4,7 +4,6 @@ A command that takes a device runs on the CPU reference, and the others have the
 engines or kernels, unless it is standalone: test_cli.py and test_bundle.py cover those.
 """
 
-import gc
 import glob
 import json
 import re
@@ -245,7 +244,6 @@ def workstation(tmp_path, monkeypatch, no_builds):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("EDGELLM_CACHE", str(tmp_path / "cache"))  # the emulator's engines are not real
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    gc.collect()  # or an earlier test's model might be freed through this test's driver
     Driver().install(monkeypatch)
     for module in ("driver", "base.driver", "lowering.destination"):
         monkeypatch.setattr(f"edgellm.{module}.find_gpu", lambda: GPU)

@@ -9,6 +9,7 @@ import numpy as np
 
 from edgellm.base.targets import Target
 from edgellm.ir import Graph, Node, Value, evaluate
+from edgellm.ir.match import matches
 from edgellm.ir.rewrite import fix_sizes
 from edgellm.kernels.launch import Launch, View
 
@@ -25,6 +26,13 @@ class Scope:
         while value.op in ("reshape", "cast") and value.node[0].dtype.is_float and self.uses[value.node[0]] == 1:
             value = value.node[0]
         return value
+
+    def gated(self, value: Value) -> tuple[Value, Value | None]:
+        """(x, gate) if `value` is x * silu(gate), and nothing else uses x. Otherwise `value`, with no gate."""
+        for found in matches(("mul", "x", ("silu", "gate")), value):
+            if found["x"].shape == found["gate"].shape and self.uses[found["x"]] == 1:
+                return found["x"], found["gate"]
+        return value, None
 
     def summands(self, value: Value) -> list[tuple[Value, Value | None]]:
         """As `sole`, with the residual if one is added. The residual comes first, so it does not wait for the rest."""

@@ -56,7 +56,7 @@ def match_between(node: Node, scope: Scope) -> list[Fusion]:
         return []
     scaled, factor = _scaled(out, scope)
     for result, residual in scope.summands(scaled):
-        normed, gate = _gated(result, scope)
+        normed, gate = scope.gated(result)
         normed, gain = (normed, None) if gate else _grouped(normed, scope)
         if normed.op not in ("rms_norm", "layer_norm") or any(
             v.dtype is not out.dtype for v in (residual, factor) if v
@@ -89,13 +89,6 @@ def _grouped(value: Value, scope: Scope) -> tuple[Value, Value | None]:
         spans = gain.role == "weight" and gain.shape == x.shape[-1:] == (product(normed.shape[-2:]),)
         if bare and spans:
             return normed, gain
-    return value, None
-
-
-def _gated(value: Value, scope: Scope) -> tuple[Value, Value | None]:
-    for found in matches(("mul", "x", ("silu", "gate")), value):
-        if found["x"].shape == found["gate"].shape and scope.uses[found["x"]] == 1:
-            return found["x"], found["gate"]
     return value, None
 
 

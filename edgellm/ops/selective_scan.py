@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import partial
 
 from edgellm.ir import DType, Node, Value, evaluate
-from edgellm.ir.match import matches
 from edgellm.ir.ops import T, floats, require, require_per_sequence
 from edgellm.ir.rewrite import Rewriter
 from edgellm.kernels.launch import View
@@ -125,11 +124,10 @@ def match_kernel(node: Node, scope: Scope) -> list[Fusion]:
 
 def _gated(node: Node, scope: Scope) -> tuple[Node, Value] | None:
     """(the scan, z) if `node` is scan * silu(z)."""
-    for found in matches(("mul", "x", ("silu", "z")), node.output) if node.op == "mul" else ():
-        x, z, scanned = found["x"], found["z"], scope.sole(found["x"])
-        if scanned.op == "selective_scan" and scanned is scanned.node.output and x.shape == z.shape:
-            return (scanned.node, z) if scope.uses[x] == 1 and x.shape[:2] == scanned.shape[:2] else None
-    return None
+    x, z = scope.gated(node.output)
+    scanned = scope.sole(x)
+    is_scan = scanned.op == "selective_scan" and scanned is scanned.node.output
+    return (scanned.node, z) if node.op == "mul" and z and is_scan and x.shape[:2] == scanned.shape[:2] else None
 
 
 define(

@@ -1,7 +1,6 @@
 """numpy and other libraries' arrays in place of tensors, with torch and without it."""
 
 import copy
-import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -69,7 +68,6 @@ class Checker:
 def lean(request, saved, monkeypatch, tmp_path):
     """Loads a bundle as a machine with no torch does."""
     if request.param == "emulated":
-        gc.collect()  # or an earlier test's model might be freed through this test's driver
         monkeypatch.setenv("EDGELLM_CACHE", str(tmp_path / "cache"))
         driver.Driver().install(monkeypatch)
     monkeypatch.setattr("edgellm.api.modules.stored._torch_has_cuda", lambda: False)

@@ -1,7 +1,6 @@
 """After `load`, no length of prompt has a graph left to capture, and the rehearsal leaves no trace in an answer."""
 
 import contextlib
-import gc
 from unittest import mock
 
 import pytest
@@ -21,7 +20,6 @@ def test_a_loaded_model_is_ready_for_any_length(no_builds, tmp_path, monkeypatch
     reference = edgellm.compile(tiny.model(name), "sm120", device="cpu", max_context=192, prefill_chunk=64, **options)
     reference.save(tmp_path / "bundle")
     if where == "emulated":
-        gc.collect()  # or an earlier test's model might be freed through this test's driver
         monkeypatch.setenv("EDGELLM_CACHE", str(tmp_path / "cache"))
         Driver().install(monkeypatch)
     prompts = [[0] * 16, *(tiny.prompt(length, length) for length in LENGTHS)]  # the first is the rehearsal's own

@@ -1,6 +1,5 @@
 """Each plain op through TensorRT: a real build, and its numbers at the ends and the middle of a profile."""
 
-import gc
 from contextlib import closing
 
 import numpy as np
@@ -138,7 +137,6 @@ def test_converter_keeps_the_numbers(device, family, dtype):
 
 def test_a_loop_of_varying_length_runs_outside_a_graph(monkeypatch, tmp_path):
     """On the real runtime, which captures every other engine."""
-    gc.collect()  # or an earlier test's model might be freed through this test's driver
     Driver().install(monkeypatch)
     with closing(Device(GPU, Artifacts([tmp_path]))) as device, device.current():
         assert device.target.dependent_launch

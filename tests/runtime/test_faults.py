@@ -1,7 +1,6 @@
 """What goes wrong around a loaded model leaves it usable, and leaks nothing: on the emulated driver, and on the GPU."""
 
 import contextlib
-import gc
 import json
 import os
 import re
@@ -51,7 +50,6 @@ def case(request, tmp_path_factory, monkeypatch):
     """Every model that `load` gave is closed before the emulated driver goes."""
     (where, name), models = request.param, contextlib.ExitStack()
     path = bundle_of(name)
-    gc.collect()  # or an earlier test's model might be freed through this test's driver
     if where == "emulated":
         monkeypatch.setenv("EDGELLM_CACHE", str(tmp_path_factory.mktemp("emulated")))  # its engines are not real
         Driver().install(monkeypatch)

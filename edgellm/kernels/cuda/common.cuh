@@ -70,6 +70,7 @@ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 __device__ inline float sigmoid(float x) { return reciprocal(1.f + exp2_normal(-LOG2E * x)); }
 __device__ inline float silu(float x) { return x * sigmoid(x); }
+__device__ inline float softplus(float x) { return x > 20.f ? x : log1pf(expf(x)); }
 
 struct Sum {
   template <typename V> __device__ V operator()(V a, V b) const { return a + b; }

@@ -15,8 +15,7 @@ struct Decay {
   __device__ Decay(const Element<RATE_DTYPE>* rates, const Element<TIME_BIAS_DTYPE>* time_biases, int head)
       : rate(RATE_DTYPE ? float(rates[head]) : 1.f), time_bias(RATE_DTYPE ? float(time_biases[head]) : 0.f) {}
   __device__ float operator()(float given) const {
-    const float x = given + time_bias;
-    return RATE_DTYPE ? rate * (x > 20.f ? x : log1pf(expf(x))) : given;
+    return RATE_DTYPE ? rate * softplus(given + time_bias) : given;
   }
 };
 

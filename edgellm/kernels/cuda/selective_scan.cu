@@ -46,7 +46,7 @@ STATE_KERNEL(VIEW(X) x, VIEW(STEP) step, VIEW(B) b, VIEW(C) c, VIEW(GATE) gate, 
     for (int i = threadIdx.x; i < length * OWN; i += THREADS) {
       const int t = i / OWN, head = channel_of(i % OWN) / HEAD_SIZE;
       const float given = step(row + t, head) + bias[head], input = x(row + t, head, channel_of(i % OWN) % HEAD_SIZE);
-      const float size = base + t < real ? fminf(fmaxf(given > 20.f ? given : log1pf(expf(given)), LOW), HIGH) : 0.f;
+      const float size = base + t < real ? fminf(fmaxf(softplus(given), LOW), HIGH) : 0.f;
       fades[t][i % OWN] = RATES ? size : expf(size * rate[head]);
       drives[t][i % OWN] = size * input, results[t][i % OWN] = skip[head] * input;
     }

@@ -7,6 +7,7 @@ import copy
 import ctypes
 import dataclasses
 import functools
+import gc
 import itertools
 import threading
 from types import SimpleNamespace
@@ -47,6 +48,7 @@ class Driver:
         self.capturing, self.waited = set(), []  # of the caller's streams: those in a capture, and those made to wait
 
     def install(self, patch):
+        gc.collect()  # or an earlier test's model might be freed through this driver
         for name in (name for name in dir(self) if name.startswith("cu")):
             patch.setattr(cuda, name, functools.partial(self._call, name))
         tensorrt, load_engine = copy.copy(find_tensorrt(gpu_present=False)), Device.load_engine
