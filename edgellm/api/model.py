@@ -24,7 +24,7 @@ from edgellm.base.options import DEVICES, USE_CPU, check_choice, check_names
 from edgellm.bundle import MANIFEST, Bundle
 from edgellm.errors import BundleError, EdgeLLMError, NotFiniteError, OutOfMemoryError
 from edgellm.generation.detokenizer import TextStream
-from edgellm.generation.prompts import Prompt, check_tokens, encode, stable_length
+from edgellm.generation.prompts import Prompt, check_tokens, check_vocabulary, encode, stable_length
 from edgellm.generation.request import Conditioning, Request
 from edgellm.generation.runner import Runner
 from edgellm.generation.session import LOOKAHEAD, Session
@@ -270,7 +270,7 @@ class Model:
             images = encode_images(chat.prompt, chat.tokenizer, self.manifest.task, context, chat.variables)
             return check_tokens(images.tokens, self.vocabulary, context), ImageConditioning(images)
         tokens = encode(chat.prompt, chat.tokenizer, settings.raw, context, chat.variables)
-        return check_tokens(tokens, self.vocabulary, context), Conditioning()
+        return check_vocabulary(tokens, self.vocabulary), Conditioning()
 
     def _text_stream(self, settings: Settings) -> TextStream:
         return TextStream(self.tokenizer, settings.stop, settings.skip_special_tokens)

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import operator
+import struct
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence, Sized
+from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from edgellm.errors import ContextLengthError, EdgeLLMError
 from edgellm.generation.chat_template import TemplateKwargs, chat_text, check_template_kwargs, next_turn, text_messages
+from edgellm.generation.slots import packed
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -97,13 +102,19 @@ def check_unicode(text: str, what: str = "prompt") -> str:
 
 def check_tokens(tokens: Any, vocabulary: int, context: int) -> list[int]:
     ids = _ids(tokens, context)
+    _check_length(len(ids), context)
+    return check_vocabulary(ids, vocabulary)
+
+
+def check_vocabulary(ids: list[int], vocabulary: int) -> list[int]:
+    """All of `check_tokens` that is left to do after `encode`."""
     if not ids:
         raise EdgeLLMError("The prompt is empty. Give at least one token.")
-    _check_length(len(ids), context)
-    if min(ids) < 0 or max(ids) >= vocabulary:
-        outside = next(token for token in ids if not 0 <= token < vocabulary)
-        raise EdgeLLMError(f"The token id {outside} is outside the vocabulary, which runs from 0 to {vocabulary - 1}.")
-    return ids
+    with suppress(struct.error):  # which an id of over 64 bits raises
+        if np.frombuffer(packed(ids), np.uint64).max() < vocabulary:
+            return ids
+    outside = next(token for token in ids if not 0 <= token < vocabulary)
+    raise EdgeLLMError(f"The token id {outside} is outside the vocabulary, which runs from 0 to {vocabulary - 1}.")
 
 
 def chat_messages(prompt: Any, tokenizer: Any, raw: bool) -> list[Any] | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from array import array
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from edgellm.errors import EdgeLLMError, NotFiniteError
 from edgellm.generation.grammar import Grammar
+from edgellm.generation.slots import packed
 from edgellm.runtime.machine import Machine
 from edgellm.runtime.sampling import Pick, Sampling
 
@@ -79,7 +79,7 @@ class Request:
 
     def __post_init__(self) -> None:
         # These may run past `output`: a step is queued before the host knows that the one before it was the last.
-        self.tokens, self.keys = list(self.prompt), array("q", self.conditioning.keys(self.prompt))
+        self.tokens, self.keys = list(self.prompt), packed(self.conditioning.keys(self.prompt))
         self.finished = self.is_complete()
 
     @property
@@ -116,7 +116,7 @@ class Request:
     def rewind(self, keep_output: bool) -> None:
         """Makes `tokens` the prompt and, if asked, the output. It holds even after an interrupt in `append`."""
         kept = [pick.token for pick in self.output] if keep_output else []
-        self.tokens, self.keys = self.prompt + kept, self.keys[: len(self.prompt)] + array("q", kept)
+        self.tokens, self.keys = self.prompt + kept, self.keys[: len(self.prompt)] + packed(kept)
         del self.times[len(self.output) :]
         self.finished |= self.is_complete()
         if self.grammar and not self.over:

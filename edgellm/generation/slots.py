@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import struct
 from array import array
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -30,9 +31,10 @@ class Slot:
 
     def shared(self, keys: array[int]) -> int:
         """How many tokens it has in common with the start of `keys`."""
-        count = min(len(self.keys), len(keys))
+        if not (count := min(len(self.keys), len(keys))) or self.keys[0] != keys[0]:
+            return 0
         differ = np.frombuffer(self.keys, np.int64, count) != np.frombuffer(keys, np.int64, count)
-        return int(differ.argmax()) if differ.any() else count
+        return int(differ.argmax()) or count
 
     def resume_point(self, shared: int, length: int, free: bool, traits: Traits) -> tuple[int, int | None]:
         """The most of `shared` tokens that a text of `length` can start from, and the snapshot that this needs.
@@ -40,7 +42,7 @@ class Slot:
         Logits need the last token's hidden state. Only a snapshot keeps that, so otherwise the token runs again.
         The live recurrent state of a slot that is not `free` may be a step ahead of its keys.
         """
-        if not traits.resumable:
+        if not (traits.resumable and shared):
             return 0, None
         paired = traits.drafting.kind == "head"  # its last entry depends on the token after, which must be shared too
         live = len(self.keys) if traits.recurrent else max(0, min(shared - paired, length - 1))
@@ -56,6 +58,11 @@ class Slot:
         kept = self.snapshots
         numbers = sorted(range(SNAPSHOTS), key=lambda n: (kept.get(n) == self.branch, kept.get(n, 0)))
         return dict(zip(numbers, dict.fromkeys(points), strict=False))
+
+
+def packed(keys: Sequence[int]) -> array[int]:
+    """`array` itself converts a list several times more slowly, which would show in a long chat's next turn."""
+    return array("q", struct.pack(f"{len(keys)}q", *keys))
 
 
 def keeps_windows(rings: Rings, position: int, written: int) -> bool:
