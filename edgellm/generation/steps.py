@@ -52,8 +52,11 @@ Step = Admit | Prefill | Decode
 
 
 def padded_length(tokens: int) -> int:
-    """Prefill runs at few lengths, since each needs its own CUDA graph and, on TensorRT-RTX, its own kernels."""
-    return round_up(tokens, SHORTEST_PREFILL if tokens <= 32 else 64 if tokens <= 256 else 128)
+    """Prefill runs at few lengths, since each needs its own CUDA graph and, on TensorRT-RTX, its own kernels.
+
+    Up to 32 tokens the time goes in reading the weights. From there it grows with the length, so the next few lie close.
+    """
+    return round_up(tokens, SHORTEST_PREFILL if tokens <= 32 else 8 if tokens <= 48 else 64 if tokens <= 256 else 128)
 
 
 def fit_chunk(start: int, wanted: int, chunk: int, context: int, stepwise: int = 0) -> tuple[int, int]:

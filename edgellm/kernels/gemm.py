@@ -93,6 +93,7 @@ def _kernel(m: Matmul, layout: Layout, target: Target) -> Kernel:
         **m.defines(),
         ROWS=layout.rows,
         FEWEST_ROWS=layout.fewest_rows,
+        FINE=m.max_rows <= FEW_ROWS and not m.chosen,
         TILES=TILES,
         SPLIT=layout.split,
         DEPTH=depth,

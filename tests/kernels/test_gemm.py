@@ -78,7 +78,7 @@ def test_up_to_64_rows_take_one_gemm(device, dtype, inner, outputs):
     """With the emulator's 4 SMs, these cut tiles into equal parts, leave most whole, and cut across their borders."""
     c = Case(batch=64)
     out = c.add(c.input(dtype, BATCH, 1, outputs), linear(c, c.input(dtype, BATCH, 1, inner), outputs, bias=True))
-    check(device, c, out, at=[{"batch": 9}, {"batch": 33}, {"batch": 64}], expect=["gemm"])
+    check(device, c, out, at=[{"batch": rows} for rows in (9, 33, 48, 64)], expect=["gemm"])
 
 
 @pytest.mark.parametrize("where", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -16,8 +16,9 @@ template <typename E> struct alignas(OUTPUTS * sizeof(E)) Outputs { E at[OUTPUTS
 
 // Leaves the tile's sums in shared memory, as [row][SUM_STRIDE]. It takes no more columns than the rows need.
 template <int COLUMNS, typename F> __device__ inline void sum_tile(Pipeline& pipeline, const T* x, int rows, F row_of) {
+  constexpr int FEWER = FINE ? COLUMNS * 5 / 6 : COLUMNS / 2;  // 8, 6, 5 and 4 fit the lengths of a short prefill
   if constexpr (8 * COLUMNS > FEWEST_ROWS)
-    if (rows <= 4 * COLUMNS) return sum_tile<COLUMNS / 2>(pipeline, x, rows, row_of);
+    if (rows <= 8 * FEWER) return sum_tile<FEWER>(pipeline, x, rows, row_of);
   float sums[TILES][COLUMNS][4] = {};
   pipeline.multiply(sums, x, rows, row_of);
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
