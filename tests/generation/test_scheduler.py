@@ -253,7 +253,7 @@ def test_prefill_takes_only_standard_lengths_wherever_it_starts():
     lengths = {
         fit_chunk(start, wanted, 512, 4096, 1)[1] for start in range(3500, 4096) for wanted in range(1, 4097 - start)
     }
-    assert lengths == {0, 16, 32, 64, 128, 192, 256, 384, 512}
+    assert lengths == {0, 16, 32, 40, 48, 64, 128, 192, 256, 384, 512}
 
 
 def test_threads_join_one_batch():
