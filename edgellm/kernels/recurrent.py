@@ -1,4 +1,4 @@
-"""Launches of causal_conv.cu, delta_step.cu, delta_chunk.cu and selective_scan.cu."""
+"""Launches of causal_conv.cu, the three delta_*.cu and selective_scan.cu."""
 
 from __future__ import annotations
 
@@ -47,10 +47,15 @@ class DeltaFusion:
     beta_sigmoid: bool
     gain: DType | None = None
     eps: float = 0.0
+    gate_sigmoid: bool = False  # and not SiLU
 
 
 def takes_delta(node: Node) -> bool:
     return node[2].dim(3) % 4 == 0 and node[0].dim(3) <= MAX_DELTA_HEAD_SIZE and node[2].dim(3) <= 256
+
+
+def decays_by_channel(node: Node) -> bool:
+    return node[3].rank == 4
 
 
 def is_stepwise(node: Node) -> bool:
@@ -75,11 +80,14 @@ def delta_launch(node: Node, fusion: DeltaFusion) -> Launch:
     if is_stepwise(node):
         defines |= {"KEEP_HISTORY": node.attrs.get("history", False), "TOKENS": node[2].dim(1)}
         defines |= {"GATED": "GATE" in fusion.views, "GAIN_DTYPE": fusion.gain, "EPS": float(fusion.eps)}
+        defines |= {"GATE_SIGMOID": fusion.gate_sigmoid, "CHANNEL_DECAY": decays_by_channel(node)}
         return Launch(
             Kernel.of("delta_step", 512, 0, **defines), (Blocks(heads), Blocks(batch)), updates={1: 7}, state=(7,)
         )
-    shared = 4 * CHUNK * (3 * (round_up(key_size, 16) + 4) + 4 * (CHUNK + 4) + 3)
     grid = (Blocks(value_size, CHUNK), Blocks(heads), Blocks(batch))
+    if decays_by_channel(node):
+        return Launch(Kernel.of("delta_scan", 256, 0, **defines), grid, (tokens,), {1: 7}, state=(7,))
+    shared = 4 * CHUNK * (3 * (round_up(key_size, 16) + 4) + 4 * (CHUNK + 4) + 3)
     return Launch(
         Kernel.of("delta_chunk", 256, shared, **defines).blocks_per_sm(3), grid, (tokens,), {1: 7}, state=(7,)
     )

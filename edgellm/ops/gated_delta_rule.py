@@ -1,14 +1,18 @@
-"""The recurrence of Gated DeltaNet. Its kernels take in its gates and, in decode, the gated norm after it."""
+"""The recurrence of Gated DeltaNet and, with a decay for each key channel, of Kimi Delta Attention (KDA).
+
+Its kernels take in its gates and, in decode, the gated norm after it.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 
 from edgellm.ir import DType, Node, Value, evaluate
 from edgellm.ir.match import match, matches, uncast
-from edgellm.ir.ops import T, common_dtype, require, require_per_sequence
+from edgellm.ir.ops import Shape, T, common_dtype, require, require_per_sequence
 from edgellm.ir.rewrite import Rewriter
-from edgellm.kernels.recurrent import DeltaFusion, delta_launch, is_stepwise, takes_delta
+from edgellm.kernels.recurrent import DeltaFusion, decays_by_channel, delta_launch, is_stepwise, takes_delta
 from edgellm.ops.fusion import Fusion, Scope, locate
 from edgellm.ops.lazy_torch import Tensor, like, torch
 from edgellm.ops.record import FusedOp, State, TorchOp, define
@@ -20,7 +24,8 @@ def type_rule(
 ) -> list[T]:
     (batch, _, heads, size), slots = v.shape, state_rows(v, history)
     require(q == k and q.shape[:2] == v.shape[:2], "shapes do not agree")
-    require(decay == beta == T(DType.F32, v.shape[:3]), "expected float32 gates for each value head")
+    require(beta == T(DType.F32, v.shape[:3]), "expected float32 gates for each value head")
+    require(decay in (beta, T(DType.F32, (*beta.shape, q.shape[3]))), "expected a decay for each head or key channel")
     require(state == T(DType.F32, (slots, heads, q.shape[3], size)), "expected a float32 state for each value head")
     require_per_sequence(count, batch)
     common_dtype(q, v)
@@ -42,7 +47,7 @@ def reference(
     """For each token: M ← exp(decay) M;  M ← M + k beta (v - Mᵀk)ᵀ;  out = Mᵀq / sqrt(Dk).
 
     q, k are [B, S, G, Dk], v [B, S, H, Dv], the gates [B, S, H], and the state M [B, H, Dk, Dv].
-    Padding leaves the state as it is.
+    A decay of [B, S, H, Dk] fades each row of M by itself. Padding leaves the state as it is.
     """
     if history:
         inputs = (q, k, v, decay, beta)
@@ -51,10 +56,10 @@ def reference(
     if l2norm:
         q, k = (t * torch.rsqrt(t.square().sum(-1, keepdim=True) + 1e-6) for t in (q, k))
     real = (torch.arange(v.shape[1]) < count[:, None])[..., None]
-    decay, beta = decay * real, beta * real
+    decay, beta = (decay if decay.ndim == 4 else decay[..., None]) * real[..., None], beta * real
     outputs = []
     for t in range(v.shape[1]):
-        state = state * decay[:, t, :, None, None].exp()
+        state = state * decay[:, t, :, :, None].exp()
         delta = beta[:, t, :, None] * (v[:, t].float() - torch.einsum("bhkv,bhk->bhv", state, k[:, t]))
         state = state + k[:, t, :, :, None] * delta[:, :, None]
         outputs.append(torch.einsum("bhkv,bhk->bhv", state, q[:, t]) * q.shape[-1] ** -0.5)
@@ -79,6 +84,10 @@ def _delta_chunk(
     queries, keys = b.mul(prepare(q), q.dim(3) ** -0.5), prepare(k)
     row, column = token_grid(b, tokens)
     real = b.op("lt", row, b.reshape(count, (batch, 1, 1, 1)))
+    if decay.rank == 4:
+        decay, beta = (b.where(real, b.transpose(gate, 1, 2), 0.0) for gate in (decay, b.unsqueeze(beta, 3)))
+        out, new = _by_channel(b, queries, keys, b.transpose(b.widen(v), 1, 2), decay, beta, state, row, column)
+        return [b.cast(b.transpose(out, 1, 2), v.dtype), new]
     decay, beta = (b.where(real, b.unsqueeze(b.transpose(gate, 1, 2), 3), 0.0) for gate in (decay, beta))
     below, (fade, kept) = b.op("gt", row, column), fading(b, decay, row, column)
 
@@ -92,29 +101,64 @@ def _delta_chunk(
     return [b.cast(b.transpose(out, 1, 2), v.dtype), new]
 
 
+def _by_channel(
+    b: Rewriter, q: Value, k: Value, v: Value, decay: Value, beta: Value, state: Value, row: Value, column: Value
+) -> list[Value]:
+    """The same, where the decay between two tokens must go inside the product of their keys.
+
+    It is split at a point between them, so that no exponent is positive. Pairs that lie in the two halves of one block
+    share that point, and so a matmul.
+    """
+    later, upto = b.op("lt", row, column), b.op("logical_not", b.op("lt", row, column))
+
+    def faded(x: Value, *over: Value) -> Value:
+        """`x`, after the decays of the tokens (columns) that every mask has for its token (row)."""
+        span = b.op("logical_and", *over) if len(over) > 1 else over[0]
+        return b.mul(x, b.op("exp", b.matmul(b.cast(span, DType.F32), decay)))
+
+    reading = b.where(b.op("eq", row, column), b.reduce("sum", b.mul(q, k)), 0.0)
+    mixing = b.expand(b.constant(0, DType.F32), reading.shape)
+    for half, linked in _halves(b, row, column):
+        pairs, earlier = b.op("logical_and", linked, upto), b.transpose(faded(k, half, later))
+        mixing = b.where(pairs, b.matmul(faded(k, half, upto), earlier), mixing)
+        reading = b.where(pairs, b.matmul(faded(q, half, upto), earlier), reading)
+    deltas = _solve(b, b.mul(mixing, beta), b.mul(beta, b.sub(v, b.matmul(faded(k, upto), state))), row, column)
+    kept = b.mul(state, b.transpose(b.op("exp", b.reduce("sum", decay, 2))))
+    out = b.add(b.matmul(faded(q, upto), state), b.matmul(reading, deltas))
+    return [out, b.add(kept, b.matmul(b.transpose(faded(k, later)), deltas))]
+
+
+def _halves(b: Rewriter, row: Value, column: Value) -> Iterator[tuple[Value, Value]]:
+    """For blocks of 2, 4, 8, ... tokens: the pairs within one half of a block, and those across its two halves."""
+    size = 1
+    while size < evaluate(row.shape[2], b.graph.largest):
+        half, block = (b.op("eq", *(b.binary("floor_divide", i, n) for i in (row, column))) for n in (size, 2 * size))
+        yield half, b.op("logical_xor", half, block)
+        size *= 2
+
+
 def _solve(b: Rewriter, lower: Value, right: Value, row: Value, column: Value) -> Value:
     """(I + lower)⁻¹ right. Each round joins the inverses of neighbouring diagonal blocks, which is stable."""
-    inverse, size = None, 1
-    while size < evaluate(lower.shape[3], b.graph.largest):
-        half, block = (b.op("eq", *(b.binary("floor_divide", i, n) for i in (row, column))) for n in (size, 2 * size))
-        link = b.where(b.op("logical_xor", half, block), lower, 0.0)
+    inverse = None
+    for half, linked in _halves(b, row, column):
+        link = b.where(linked, lower, 0.0)
         if inverse is None:
             inverse = b.sub(b.cast(half, DType.F32), link)
         else:
             inverse = b.sub(inverse, b.matmul(b.matmul(inverse, link), inverse))
-        size *= 2
     return b.matmul(inverse, right) if inverse else right
 
 
 def match_kernel(node: Node, scope: Scope) -> list[Fusion]:
-    rule, norm, gate = _gated_norm(node, scope) or (node, None, None)
+    rule, norm, gate, activation = _gated_norm(node, scope) or (node, None, None, "")
     if rule.op != "gated_delta_rule" or not takes_delta(rule):
         return []
     heads, size = rule[2].dim(2), rule[2].dim(3)
     decay, rate, time_bias = _decay(rule[3])
     squashed = match(("sigmoid", "x"), rule[4])
     located = {name: locate(value, value.dim(2), value.dim(3)) for name, value in zip("QKV", rule.inputs, strict=False)}
-    located |= {"DECAY": locate(decay, heads, 1), "BETA": locate(squashed["x"] if squashed else rule[4], heads, 1)}
+    located["DECAY"] = locate(decay, heads, rule[0].dim(3) if decays_by_channel(rule) else 1)
+    located["BETA"] = locate(squashed["x"] if squashed else rule[4], heads, 1)
     if gate:
         located["GATE"] = locate(gate, heads, size)
     fusion = DeltaFusion(
@@ -124,6 +168,7 @@ def match_kernel(node: Node, scope: Scope) -> list[Fusion]:
         squashed is not None,
         norm[1].dtype if norm else None,
         norm.attrs["eps"] if norm else 0.0,
+        activation == "sigmoid",
     )
     q, k, v, decay, beta = (located[name][0] for name in ("Q", "K", "V", "DECAY", "BETA"))
     operands = [q, k, v, decay, rate, time_bias, beta, rule[5], rule[6]]
@@ -133,16 +178,25 @@ def match_kernel(node: Node, scope: Scope) -> list[Fusion]:
 
 
 def _decay(value: Value) -> tuple[Value, Value | None, Value | None]:
-    """(x, rate, bias) if `value` is rate * softplus(x + bias), with a rate and a bias for each head."""
-    for found in matches(("mul", "rate", ("softplus", ("add", "x", "bias"))), value):
-        if found["x"].shape == value.shape and found["rate"].shape == found["bias"].shape == value.shape[-1:]:
-            return found["x"], found["rate"], found["bias"]
+    """(x, rate, bias) if `value` is rate * softplus(x + bias), with a rate for each head and a bias for each decay."""
+    biased, by_head = ("add", "x", "bias"), (1, 1, value.shape[2], 1)[: value.rank]
+    for inner in (biased, ("reshape", biased)):
+        for found in matches(("mul", "rate", ("softplus", inner)), value):
+            x, rate, bias = found["x"], found["rate"], found["bias"]
+            whole = x.shape[:2] == value.shape[:2] and x.type.numel == value.type.numel
+            if whole and _at_rank(rate, value.rank) == by_head and _at_rank(bias, x.rank) == (1, 1, *x.shape[2:]):
+                return x, rate, bias
     return value, None, None
 
 
-def _gated_norm(node: Node, scope: Scope) -> tuple[Node, Node, Value] | None:
-    """(the rule, the norm, z) if `node` is rms_norm(a stepwise delta rule) * silu(z)."""
-    for found in matches(("mul", "normed", ("silu", "z")), node.output):
+def _at_rank(value: Value, rank: int) -> Shape:
+    return (1,) * (rank - value.rank) + value.shape
+
+
+def _gated_norm(node: Node, scope: Scope) -> tuple[Node, Node, Value, str] | None:
+    """(the rule, the norm, z, f) if `node` is rms_norm(a stepwise delta rule) * f(z)."""
+    gates = ((f, found) for f in ("silu", "sigmoid") for found in matches(("mul", "normed", (f, "z")), node.output))
+    for activation, found in gates:
         normed, z = found["normed"], found["z"]
         if normed.op != "rms_norm" or len(normed.node.inputs) != 2 or normed.node.operands[1] is None:
             continue
@@ -156,8 +210,13 @@ def _gated_norm(node: Node, scope: Scope) -> tuple[Node, Node, Value] | None:
             and z.shape[-1] == mixed.shape[-1]
             and node.output.dtype is mixed.dtype
         ):
-            return mixed.node, normed.node, z
+            return mixed.node, normed.node, z, activation
     return None
+
+
+def _summary(node: Node) -> str:
+    name = "Kimi Delta Attention" if decays_by_channel(node) else "Gated DeltaNet"
+    return f"{name}: {node[2].dim(2)} heads of {node[0].dim(3)} by {node[2].dim(3)}"
 
 
 define(
@@ -173,6 +232,6 @@ define(
             " -> (Tensor, Tensor)",
             lambda q, k, v, decay, beta, state, *_, **attrs: (like(v), like(state)),
         ),
-        summary=lambda node: f"Gated DeltaNet: {node[2].dim(2)} heads of {node[0].dim(3)} by {node[2].dim(3)}",
+        summary=_summary,
     )
 )

@@ -14,6 +14,7 @@ SPELLINGS: list[tuple[str, Pattern]] = [
     ("gelu_tanh", ("mul", _HALF, ("add", ("tanh", ("mul", _CUBIC, math.sqrt(2 / math.pi))), 1.0))),
     ("gelu", ("mul", _HALF, ("add", ("erf", ("div", "x", math.sqrt(2))), 1.0))),
     ("silu", ("mul", "x", ("sigmoid", "x"))),
+    ("softplus", ("where", ("gt", "x", 20.0), "x", ("log", ("add", ("exp", "x"), 1.0)))),
 ]
 
 
@@ -22,7 +23,7 @@ def fuse_activations(module: Module) -> int:
 
 
 def _fuse(b: Rewriter, node: Node) -> Value | None:
-    for op, pattern in SPELLINGS if node.op == "mul" else ():
+    for op, pattern in SPELLINGS if node.op in ("mul", "where") else ():
         if found := match(pattern, node.output):
             return b.op(op, b.cast(found["x"], node.output.dtype))
     return None

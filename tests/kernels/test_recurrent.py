@@ -26,7 +26,7 @@ def test_an_input_that_is_cut_from_ahead_of_an_open_axis_is_found_at_any_size(de
     check(device, c, *c.node("causal_conv", x, *rest, silu=True).outputs, at=[{"tokens": 2}, {"tokens": 9}])
 
 
-def delta_rule(c, dtype, batch, tokens, sizes, count, alike=0.0, history=False):
+def delta_rule(c, dtype, batch, tokens, sizes, count, alike=0.0, history=False, by_channel=False):
     """With `alike`, the keys are nearly parallel, the worst case for inverting a chunk."""
 
     def keys(rng, shape):
@@ -35,7 +35,11 @@ def delta_rule(c, dtype, batch, tokens, sizes, count, alike=0.0, history=False):
     q, k = (c.input(dtype, batch, tokens, 2, sizes[0], values=keys) for _ in range(2))
     gates = c.input(dtype, batch, tokens, 8, scale=2)
     time = c.op("softplus", c.add(c.widen(c.slice(gates, 2, 0, 4)), c.weight(F32, 4)))
-    decay = c.mul(c.input(F32, 4, role="weight", values=(-0.001, -0.05, -1, -16)), time)
+    rate = c.input(F32, 4, role="weight", values=(-0.001, -0.05, -1, -16))
+    if by_channel:
+        time = c.add(c.widen(c.input(dtype, batch, tokens, 4 * sizes[0], scale=2)), c.weight(F32, 4 * sizes[0]))
+        time, rate = c.op("softplus", c.reshape(time, (batch, tokens, 4, sizes[0]))), c.reshape(rate, (4, 1))
+    decay = c.mul(rate, time)
     beta = c.widen(c.op("sigmoid", c.slice(gates, 2, 4, 4)))
     state = c.input(F32, batch * tokens if history else batch, 4, *sizes, role="recurrent", scale=0.3)
     operands = q, k, c.input(dtype, batch, tokens, 4, sizes[1]), decay, beta, state, c.input(I32, batch, values=count)
@@ -81,6 +85,25 @@ def test_each_sequence_of_a_round_starts_from_its_own_entry_of_the_history(devic
     node = c.node("causal_conv", *operands, c.input(I32, 2, values=kept), silu=True, history=True)
     outputs = *node.outputs, *delta_rule(c, F32, 2, 4, (24, 44), kept, history=True)
     check(device, c, *outputs, kernels=kernels, expect=["causal_conv", "delta_step"] if kernels == "auto" else None)
+
+
+@KERNELS
+@SHAPES
+def test_a_decay_by_channel_matches_the_recurrence_and_skips_padding(device, dtype, sizes, kernels):
+    c = Case(tokens=37)
+    outputs = delta_rule(c, dtype, 1, TOKENS, sizes, 21, by_channel=True)
+    at = [{"tokens": 21}, {"tokens": 37}]
+    check(device, c, *outputs, at=at, kernels=kernels, expect=["delta_scan"] if kernels == "auto" else None)
+
+
+@KERNELS
+@pytest.mark.parametrize(("dtype", "sizes", "tokens"), [(BF16, (128, 128), 1), (F32, (24, 44), 4)], ids=str)
+def test_a_step_or_a_round_with_a_decay_by_channel_and_a_sigmoid_gate(device, dtype, sizes, tokens, kernels):
+    c = Case()
+    out, state = delta_rule(c, dtype, 2, tokens, sizes, (min(tokens, 3), 1), history=tokens > 1, by_channel=True)
+    normed = c.op("rms_norm", out, c.weight(dtype, sizes[1]), None, eps=1e-6, dtype=F32)
+    gated = c.cast(c.mul(normed, c.op("sigmoid", c.widen(c.input(dtype, *out.shape)))), dtype)
+    check(device, c, gated, state, kernels=kernels, expect=["delta_step"] if kernels == "auto" else None)
 
 
 def selective_scan(c, dtype, batch, tokens, sizes, count, history=False):

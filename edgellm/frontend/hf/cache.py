@@ -14,7 +14,7 @@ from transformers import Cache
 from edgellm.errors import UnsupportedError
 from edgellm.frontend.custom_ops import ops
 
-UNKNOWN_RECURRENCE = "a recurrent layer other than Gated DeltaNet or Mamba"
+UNKNOWN_RECURRENCE = "a recurrent layer other than a delta rule or Mamba"
 
 
 class HiddenState:

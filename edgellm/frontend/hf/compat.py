@@ -182,6 +182,12 @@ def plain_pool_division() -> AbstractContextManager[Any]:
 
 # transformers
 
+# Each pair is one rule, for many tokens and for one.
+DELTA_RULES = (
+    ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"),
+    ("chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"),
+)
+
 
 def internal(module: str, name: str = "") -> Any:
     """A module that transformers does not export, or a name in it."""

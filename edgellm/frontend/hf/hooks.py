@@ -61,9 +61,7 @@ class Hooks:
         unpadded: dict[str, compat.Hook] = {"maybe_pad_block_sequence_ids": lambda blocks, *_: blocks}
         # If a layer calls another function in place of these, the cache sees a state that no hook made, and refuses.
         convolution = {"causal_conv1d_fn": self.convolution}
-        delta_rule = dict.fromkeys(
-            ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"), self.delta_rule
-        )
+        delta_rules = [dict.fromkeys(names, self.delta_rule) for names in compat.DELTA_RULES]
         with ExitStack() as stack:
             for interface, hook in interfaces.items():
                 stack.enter_context(compat.registered(interface, NAME, hook))
@@ -72,7 +70,7 @@ class Hooks:
             groups: list[dict[str, Any]] = [
                 unpadded,
                 convolution,
-                delta_rule,
+                *delta_rules,
                 *self.scans.hooks,
                 *self.selections.hooks,
             ]

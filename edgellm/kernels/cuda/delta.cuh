@@ -1,4 +1,4 @@
-// What the two Gated DeltaNet kernels share: their inputs, and the gates and norms applied on the way in.
+// What the delta rule's kernels share: their inputs, and the gates and norms applied on the way in.
 #pragma once
 #include "common.cuh"
 
@@ -18,6 +18,13 @@ struct Decay {
     return RATE_DTYPE ? rate * softplus(given + time_bias) : given;
   }
 };
+
+// With CHANNEL_DECAY, what is left of one row of the state. The rate is still the head's, and the bias is the channel's.
+__device__ inline float channel_fade(VIEW(DECAY) decay, const Element<RATE_DTYPE>* rate,
+                                     const Element<TIME_BIAS_DTYPE>* time_bias, int row, int head, int i) {
+  const float given = decay(row, head, i);
+  return expf(RATE_DTYPE ? float(rate[head]) * softplus(given + float(time_bias[head * KEY_SIZE + i])) : given);
+}
 
 __device__ inline float strength(float given) { return BETA_SIGMOID ? sigmoid(given) : given; }
 

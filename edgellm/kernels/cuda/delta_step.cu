@@ -3,7 +3,8 @@
 // A block owns one head's state M[KEY_SIZE][VALUE_SIZE] and holds it in registers, so it is read once and written
 // once. A thread has four columns of every BANDS-th row. With d the decay,
 //   delta = beta (v - d Mᵀk),   out = d Mᵀq + (q·k) delta,   M' = d M + k deltaᵀ,
-// so both products are taken with the old state, and one reduction over rows serves both.
+// so both products are taken with the old state, and one reduction over rows serves both. With CHANNEL_DECAY
+// each row has a decay of its own. M is then faded first, and d is 1.
 //
 // With KEEP_HISTORY it takes TOKENS tokens of each sequence in turn, and leaves the state after each in an entry of its
 // own. `count` then names the entry to start from. Sums are spelled with fmaf so that both forms round alike.
@@ -14,6 +15,9 @@ constexpr int COLUMNS = VALUE_SIZE / 4, BANDS = THREADS / COLUMNS, EACH = ceil_d
 STATE_KERNEL(DELTA_INPUTS, VIEW(GATE) gate, const Element<GAIN_DTYPE>* gain, T* out) {
   __shared__ float queries[TOKENS][KEY_SIZE], keys[TOKENS][KEY_SIZE], delta[VALUE_SIZE];
   __shared__ float by_key[BANDS][VALUE_SIZE], by_query[BANDS][VALUE_SIZE];
+#if CHANNEL_DECAY
+  __shared__ float fades[TOKENS][KEY_SIZE];
+#endif
   const int head = blockIdx.x, sequence = blockIdx.y, band = threadIdx.x / COLUMNS, column = threadIdx.x % COLUMNS * 4;
   auto entry = [&](int n) { return state + ((size_t)n * HEADS + head) * KEY_SIZE * VALUE_SIZE; };
   release_successor();
@@ -42,17 +46,27 @@ STATE_KERNEL(DELTA_INPUTS, VIEW(GATE) gate, const Element<GAIN_DTYPE>* gain, T* 
   }
   if (const int token = (THREADS - 1 - threadIdx.x) / 32; token < TOKENS)
     stage_query_key(q, k, first_row + token, head, queries[token], keys[token]);
+#if CHANNEL_DECAY
+  for (int i = threadIdx.x; i < TOKENS * KEY_SIZE; i += THREADS) {
+    const int token = i / KEY_SIZE, channel = i % KEY_SIZE;
+    fades[token][channel] = real ? channel_fade(decay, rate, time_bias, first_row + token, head, channel) : 1.f;
+  }
+#endif
   UNROLLED for (int token = 0; token < TOKENS; ++token) {
-    decays[token] = real ? expf(log_decay(decays[token])) : 1.f;
+    decays[token] = real && !CHANNEL_DECAY ? expf(log_decay(decays[token])) : 1.f;
     if (!finisher) continue;
     strengths[token] = real ? strength(strengths[token]) : 0.f;
-    if (GATED) openings[token] = silu(openings[token]) * own_gain;
+    if (GATED) openings[token] = (GATE_SIGMOID ? sigmoid(openings[token]) : silu(openings[token])) * own_gain;
   }
   __syncthreads();
 
   UNROLLED for (int token = 0; token < TOKENS; ++token) {
     const float *query = queries[token], *key = keys[token], d = decays[token];
     float with_key[4] = {}, with_query[4] = {}, overlap = 0.f;
+#if CHANNEL_DECAY
+    UNROLLED for (int j = 0; j < EACH; ++j)
+      if (row_of(j) < KEY_SIZE) UNROLLED for (int c = 0; c < 4; ++c) m[j].at[c] *= fades[token][row_of(j)];
+#endif
     UNROLLED for (int j = 0; j < EACH; ++j)
       if (row_of(j) < KEY_SIZE) UNROLLED for (int c = 0; c < 4; ++c) {
         with_key[c] = fmaf(m[j].at[c], key[row_of(j)], with_key[c]);

@@ -146,11 +146,13 @@ def convolution() -> Trial:
     return t
 
 
-def delta_rule(decode: bool) -> Trial:
-    t = Trial(BF16, ["delta_step"], batch=(3, 3)) if decode else Trial(BF16, ["delta_chunk"], tokens=(45, 70))
+def delta_rule(kernel: str) -> Trial:
+    decode, channels = kernel == "delta_step", (128,) * (kernel == "delta_scan")
+    t = Trial(BF16, [kernel], batch=(3, 3)) if decode else Trial(BF16, [kernel], tokens=(45, 70))
     (batch, tokens), sizes = ((BATCH, 1), (3, 1, 4)) if decode else ((1, TOKENS), (1, 45, 4))
     q, k, v = (t.noise(batch, tokens, heads, 128) for heads in (2, 2, 4))
-    decay, beta = (t.given(most * t.random.random(sizes), F32, (batch, tokens, 4)) for most in (-0.2, 1))
+    decay = t.given(-0.2 * t.random.random((*sizes, *channels)), F32, (batch, tokens, 4, *channels))
+    beta = t.given(t.random.random(sizes), F32, (batch, tokens, 4))
     state = t.noise(batch, 4, 128, 128, role="recurrent", scale=0.3, dtype=F32)
     count = t.given([sizes[1]] * sizes[0], I32, (batch,))
     out, kept = t.node("gated_delta_rule", q, k, v, decay, beta, state, count, l2norm=True).outputs
@@ -158,7 +160,7 @@ def delta_rule(decode: bool) -> Trial:
     queries, keys = ((x / np.sqrt(np.sum(x**2, -1, keepdims=True) + 1e-6)).repeat(2, 2) for x in (t[q], t[k]))
     memory, results = t[state], []
     for n in range(sizes[1]):
-        memory *= np.exp(t[decay][:, n, :, None, None])
+        memory *= np.exp(t[decay][:, n].reshape(sizes[0], 4, -1, 1))
         delta = t[beta][:, n, :, None] * (t[v][:, n] - np.einsum("bhkv,bhk->bhv", memory, keys[:, n]))
         memory += keys[:, n, :, :, None] * delta[:, :, None]
         results.append(np.einsum("bhkv,bhk->bhv", memory, queries[:, n]) * 128**-0.5)
