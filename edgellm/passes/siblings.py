@@ -15,7 +15,9 @@ def fuse_siblings(module: Module) -> int:
 def _fuse(graph: Graph) -> int:
     uses = graph.uses()
     families: dict[tuple[Value, str, object], list[Node]] = defaultdict(list)
-    for node in (node for node in graph.nodes if node.op == "linear"):
+    gemms = [node for node in graph.nodes if node.op == "linear"]
+    inputs = {node[0] for node in gemms}  # our GEMM kernels cannot read a slice, so one would cost an engine
+    for node in (node for node in gemms if node.output not in inputs):
         packed = node[1].node if node[1].op == "dequantize" else None
         stored = [*(packed.inputs if packed else [node[1]]), *node.inputs[2:]]
         # A weight with another use would be stored twice.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
+
 from edgellm.ir import DType, Module, Node, Value
-from edgellm.ir.match import scalar
+from edgellm.ir.match import last_axis_slice, scalar
 from edgellm.ir.rewrite import Rewriter, rewrite, rewrite_module
 from edgellm.passes.scopes import layer_of
 
@@ -32,9 +34,23 @@ def _simplify(b: Rewriter, node: Node) -> Value | None:
             return _matmul(b, x, node[1])
         case "linear" if x.op == "reshape" and x.node[0].shape[-1:] == x.shape[-1:]:
             return b.reshape(b.op("linear", x.node[0], *node.operands[1:]), out.shape)
+        case "cat":
+            return _rejoined(b, node)
         case "add":
             return _bias(b, x, node[1])
     return None
+
+
+def _rejoined(b: Rewriter, node: Node) -> Value | None:
+    """Neighbouring slices of one tensor, as joined GEMMs leave them, are one slice."""
+    parts = [part for value in node.inputs if (part := last_axis_slice(value))]
+    if len(parts) < len(node.inputs) or node.attrs["axis"] != node.output.rank - 1:
+        return None
+    whole, first, _, _ = parts[0]
+    starts = accumulate((size for _, _, size, _ in parts), initial=first)
+    if any((x, start, step) != (whole, at, 1) for (x, start, _, step), at in zip(parts, starts, strict=False)):
+        return None
+    return b.slice(whole, -1, first, node.output.shape[-1])
 
 
 def _matmul(b: Rewriter, x: Value, other: Value) -> Value | None:

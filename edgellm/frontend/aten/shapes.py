@@ -109,6 +109,12 @@ def _split(t: Translator, x: Value, sizes: Any, dim: int = 0) -> list[Value]:
     return [t.slice(x, dim, sum(lengths[:n]), length) for n, length in enumerate(lengths)]
 
 
+@translates("tensor_split.indices")
+def _split_at(t: Translator, x: Value, indices: Sequence[Size], dim: int = 0) -> list[Value]:
+    parts = zip([0, *indices], t.example, strict=True)
+    return [_narrow(t, x, dim, start, t.type_of(part).shape[dim]) for start, part in parts]
+
+
 @translates("unbind")
 def _unbind(t: Translator, x: Value, dim: int = 0) -> list[Value]:
     return [t.slice(x, dim, n, 1) for n in range(len(t.example))]
