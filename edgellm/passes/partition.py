@@ -10,11 +10,15 @@ from collections.abc import Sequence
 
 from edgellm.ir import Builder, Graph, Module, Node, Value
 from edgellm.ir.graph import ancestors
-from edgellm.ir.ops import updates
+from edgellm.ir.ops import REDUCTIONS, updates
 from edgellm.ir.printer import fingerprint
 from edgellm.ir.rewrite import copy_nodes, outline, size_carriers
 from edgellm.ops.fusion import unshaped
 from edgellm.passes.inline import inline
+
+# Reductions over alternating axes that one engine may chain, as Sinkhorn's iteration does. TensorRT's build time grows
+# exponentially with them: 8 take half a minute.
+MAX_TURNS = 4
 
 
 def partition(module: Module, plugins: bool = False) -> int:
@@ -38,6 +42,7 @@ class _Cutter:
             if self.constant.issuperset(node.inputs):
                 self.constant.update(node.outputs)
         self.engines = 0
+        self.chains: dict[Value, tuple[int, tuple[int, ...]]] = {}  # such reductions, and the last one's axes
 
     def run(self) -> None:
         for n, node in enumerate(self.graph.nodes):
@@ -53,8 +58,19 @@ class _Cutter:
             elif node.op in self.cuts:
                 self._provide([*node.inputs, *self._results_from_old_state(node)])
                 copy_nodes(self.builder, [node], self.ready)
+            elif node.op not in ("matmul", "conv") and node.output not in self.constant:
+                self._limit_chain(node)
         self._provide(self.graph.outputs)
         self.graph.nodes, self.graph.outputs = self.builder.nodes, [self.ready[v] for v in self.graph.outputs]
+
+    def _limit_chain(self, node: Node) -> None:
+        waiting = (self.chains[value] for value in node.inputs if value in self.chains and value not in self.ready)
+        turns, last = max(waiting, default=(0, ()))
+        if node.op in REDUCTIONS and (axes := tuple(axis - node.output.rank for axis in node.attrs["axes"])) != last:
+            if turns == MAX_TURNS:
+                self._provide(node.inputs)
+            turns, last = turns % MAX_TURNS + 1, axes
+        self.chains[node.output] = turns, last
 
     def _results_from_old_state(self, cut: Node) -> list[Value]:
         """These cannot wait, since `cut` overwrites what they are computed from."""
