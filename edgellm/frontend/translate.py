@@ -30,7 +30,7 @@ _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}
 # torch lets these name axis 0 of a tensor that has none.
 _TAKE_AN_AXIS = frozenset(
     "softmax _softmax log_softmax _log_softmax cumsum topk sort max min argmax argmin transpose flip gather "  # noqa: SIM905
-    "index_select index_reduce scatter scatter_add scatter_reduce linalg_vector_norm unfold".split()
+    "index_select index_reduce scatter scatter_add scatter_reduce linalg_vector_norm unfold cummax cummin".split()
 )
 _LOST = object()  # stands for a result that the IR has no type for
 

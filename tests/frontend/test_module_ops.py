@@ -59,6 +59,21 @@ def test_8_bit_integers_wrap_and_promote_as_in_torch(agrees):
     agrees(function, (every.to(torch.uint8), every.to(torch.int8), torch.tensor([300, -129, 2**33 + 5, -1])), **EXACT)
 
 
+def test_bitwise_logic_hashes_and_running_extremes_are_exact(agrees):
+    def function(a, b, x):
+        hashed = (a.abs() ^ b.abs()) % torch.tensor([20_000_003, 20_000_023, 7])
+        return a ^ b, a & b[0], a.int() | b.int(), ~a, a ^ 5, hashed, *x.cummax(1), *x.long().cummin(0)
+
+    a, b = torch.randint(-(2**63) + 1, 2**63 - 1, (2, 9, 3))
+    agrees(function, (a, b, torch.randint(4, (5, 6)).float()), **EXACT)
+
+
+def test_tensor_split_takes_indices_in_any_order(agrees):
+    agrees(
+        lambda x: [part + 1 for part in x.tensor_split([4, 2, -1], 1) if part.numel()], (torch.randn(2, 7),), **EXACT
+    )
+
+
 def test_a_bundle_takes_uint8_frames_and_holds_8_bit_weights(agrees, options, tmp_path):
     class Camera(nn.Module):
         def __init__(self):

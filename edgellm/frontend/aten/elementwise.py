@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 
 from edgellm.errors import UnsupportedError
+from edgellm.frontend.aten.bits import bitwise
 from edgellm.frontend.aten.translator import TRANSLATIONS, Scalar, Translator, translates
 from edgellm.ir import DType, Value, ops
 
@@ -52,7 +53,7 @@ def _logical(op: str, t: Translator, *operands: Operand) -> Value:
         return t.op(op, *(t.tensor(x, DType.BOOL) for x in operands))
     if op == "logical_and" and isinstance(mask := operands[1], int) and 0 <= mask < 2**30 and not mask & (mask + 1):
         return t.remainder(t.tensor(operands[0], t.result.dtype), mask + 1)  # the low bits
-    raise UnsupportedError("bitwise arithmetic on integers")
+    return bitwise(t, op, *(t.tensor(x, t.result.dtype) for x in operands))
 
 
 def _shift(op: str, t: Translator, x: Operand, bits: Operand) -> Value:

@@ -105,6 +105,19 @@ def _extreme(op: str, t: Translator, x: Value, dim: int, keepdim: bool = False) 
     return [t.op("gather", x, index, axis=dim % x.rank), index]
 
 
+def _running_extreme(op: str, t: Translator, x: Value, dim: int) -> list[Value]:
+    """Each entry is compared with all up to it. Of equal ones the last counts, as in torch."""
+    axis = dim % x.rank
+    if evaluate(length := x.shape[axis], t.largest) > MAX_SORT:
+        raise UnsupportedError(f"a running extreme of more than {MAX_SORT} entries")
+    keys = t.unsqueeze(_ordered(t, x, math.inf if op == "amax" else -math.inf), axis)
+    own, other = (t.cast(t.iota(length, n, x.rank + 1), DType.I32) for n in (axis, axis + 1))
+    later = t.op("gt", other, own)
+    best = t.reduce(op, t.where(later, t.slice(keys, axis + 1, 0, 1), keys), axis + 1)
+    index = t.reduce("amax", t.where(t.op("eq", keys, best), t.where(later, 0, other), 0), axis + 1)
+    return [t.op("gather", x, index := t.reshape(index, x.shape), axis=axis), index]
+
+
 @translates("sort")
 def _sort(t: Translator, x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None) -> list[Value]:
     """Each entry's place is the number of entries that go before it. That is stable, and takes any type."""
@@ -133,5 +146,6 @@ TRANSLATIONS.update({op: partial(_reduce, op) for op in ops.REDUCTIONS})
 for _name, _op in (("max", "amax"), ("min", "amin")):
     TRANSLATIONS[f"{_name}.default"] = partial(_reduce, _op)
     TRANSLATIONS[f"{_name}.dim"] = partial(_extreme, _op)
+    TRANSLATIONS[f"cum{_name}"] = partial(_running_extreme, _op)
     TRANSLATIONS[f"arg{_name}"] = partial(_argument, _op)
 TRANSLATIONS.update({"any": partial(_truth, "amax"), "all": partial(_truth, "amin")})
