@@ -15,7 +15,7 @@ from edgellm.errors import EdgeLLMError, UnsupportedError
 from edgellm.frontend.export import decomposed, export, refusing, tracing
 from edgellm.frontend.guards import Assumptions
 from edgellm.frontend.hf import compat
-from edgellm.frontend.hf.cache import TracingCache
+from edgellm.frontend.hf.cache import OWN_STATE, TracingCache
 from edgellm.frontend.hf.draft import DraftStep, layer_inputs, no_head
 from edgellm.frontend.hf.hooks import Hooks
 from edgellm.frontend.hf.vision_step import image_examples, merged_arguments
@@ -23,6 +23,7 @@ from edgellm.frontend.source import Source
 from edgellm.frontend.translate import Translation
 from edgellm.ir import Graph, Module, Range, symbol
 from edgellm.ir.graph import GraphRole
+from edgellm.ir.rows import spread_over_rows
 
 
 class Step(nn.Module):
@@ -48,13 +49,14 @@ class Step(nn.Module):
     ) -> tuple[Tensor, ...]:
         cache = self.hooks.cache = TracingCache(self.capacity, past, count, length)
         offsets = torch.minimum(torch.arange(tokens.shape[1]), count[:, None] - 1)
-        positions = {"position_ids": past[:, None] + offsets} if self.takes_positions else {}
+        cache.positions = past[:, None] + offsets
+        positions = {"position_ids": cache.positions} if self.takes_positions else {}
         given = {"input_ids": tokens.long(), **positions}
         given = merged_arguments(self.model, **given, **image) if image else given
         with layer_inputs(self.model, self.tapped_layers) as tapped:
             logits = self.model(**given, **compat.with_cache(self.model, cache), use_cache=True).logits
-        if cache.convolving or not cache.updated:
-            raise UnsupportedError("state that is kept outside the cache's own methods")
+        if not cache.updated:
+            raise UnsupportedError(OWN_STATE)
         return logits.float(), *tapped, *cache.updated.values()
 
 
@@ -137,6 +139,10 @@ def to_graph(
     translation.require_whole()
     graph = Graph(name, translation.builder.inputs, translation.builder.nodes, list(translation.results), ranges, role)
     graph.prune()
+    spread_over_rows(graph, [value for value in graph.inputs if value.name == "past"])
+    uses = graph.uses()
+    if unread := [node for node in graph.nodes if node.op == "recent_tokens" and not uses[node.output]]:
+        raise UnsupportedError(f"{OWN_STATE} in {unread[0].place}")
     graph.prune_inputs()
     for value in (value for value in graph.inputs if value.name in translation.constants):
         tensor, value.name = translation.tensors[value.name], f"{name}.{value.name}"  # torch numbers them anew

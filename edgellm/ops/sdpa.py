@@ -16,7 +16,8 @@ def type_rule(q: T, k: T, v: T, mask: T | None, sinks: T | None, *, scale: float
     _, kv_heads, length, _ = k.shape
     require(k.shape == (batch, kv_heads, length, size) and v.shape[:3] == k.shape[:3], "shapes do not agree")
     require(isinstance(heads, int) and isinstance(kv_heads, int) and heads % kv_heads == 0, "uneven head groups")
-    require(sinks is None or sinks == T(DType.F32, (heads,)), "expected one float32 sink for each head")
+    kinds = T(DType.F32, (heads,)), T(DType.F32, (batch, heads, tokens, 1))
+    require(sinks is None or sinks in kinds, "expected one float32 sink for each head, or for each head and token")
     scores = (batch, heads, tokens, length)
     require(mask is None or broadcast(mask.shape, scores) == scores, "the mask does not broadcast to the scores")
     return T(common_dtype(q, k, v), (batch, tokens, heads, v.shape[3]))
@@ -28,7 +29,7 @@ def reference(
     """softmax(cap(q kᵀ scale) + mask) v, for q[B, S, H, D] and k, v[B, G, T, D]; the result is laid out as q.
 
     cap(s) is softcap * tanh(s / softcap), or s if that is 0. A boolean mask keeps where it is true.
-    sinks[H] is one more score in each softmax, whose value is zero.
+    sinks[H] or sinks[B, H, S, 1] is one more score in each softmax, whose value is zero.
     """
     keys, values = (t.float().repeat_interleave(q.shape[2] // k.shape[1], 1) for t in (k, v))
     scores = q.float().transpose(1, 2) @ keys.mT * scale
@@ -37,7 +38,8 @@ def reference(
     if mask is not None:
         scores = scores.masked_fill(~mask, HIDDEN) if mask.dtype is torch.bool else scores + mask.float()
     if sinks is not None:
-        scores = torch.cat([scores, sinks[:, None, None].expand(*scores.shape[:-1], 1)], -1)
+        sinks = sinks[:, None, None] if sinks.ndim == 1 else sinks
+        scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1)
     return (scores.softmax(-1)[..., : k.shape[2]] @ values).transpose(1, 2).to(q.dtype)
 
 
@@ -54,7 +56,8 @@ def plain_form(
     if mask:
         scores = b.where(mask, scores, HIDDEN) if mask.dtype is DType.BOOL else b.add(scores, b.widen(mask))
     if sinks:
-        scores = b.cat([scores, b.expand(b.reshape(sinks, (heads, 1, 1)), (batch, heads, tokens, 1))], 3)
+        sinks = b.reshape(sinks, (heads, 1, 1)) if sinks.rank == 1 else sinks
+        scores = b.cat([scores, b.expand(sinks, (batch, heads, tokens, 1))], 3)
     weights = b.cast(b.slice(b.op("softmax", scores, axis=3), 3, 0, length), v.dtype)
     mixed = b.matmul(b.reshape(weights, (*rows, length)), v)
     return b.transpose(b.reshape(mixed, (batch, heads, tokens, v.shape[3])), 1, 2)

@@ -60,6 +60,8 @@ def _unmasked(b: Rewriter, scores: Value) -> Iterator[tuple[Value, Value | None]
 def _cached(b: Rewriter, node: Node) -> Value | None:
     if node.op != "sdpa" or (mask := _causal_mask(node.operands[3])) is None:
         return None
+    if (sinks := node.operands[4]) and sinks.rank > 1:  # the kernels take one for each head
+        return None
     q, keys, values = node[0], unrepeat(b, node[1], 1), unrepeat(b, node[2], 1)
     if keys.shape[1] != values.shape[1]:
         keys, values = node[1], node[2]

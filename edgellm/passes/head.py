@@ -25,6 +25,8 @@ def _split(body: Graph) -> Graph:
         raise UnsupportedError("no linear output head")
     hidden = gemms[-1][0]
     hidden = hidden.node[0] if hidden.op in NORMS else hidden
+    if hidden is gemms[-1][0] and hidden.shape[:-1] == (*logits.shape[:-1], 1):  # as a mean over streams leaves it
+        hidden = _squeezed(body, gemms[-1])
     nodes = ancestors([logits], stop=[hidden])
     leaves = dict.fromkeys(
         value for node in nodes for value in node.inputs if not value.producer and value is not hidden
@@ -43,6 +45,15 @@ def _split(body: Graph) -> Graph:
     body.prune()
     body.prune_inputs()
     return head
+
+
+def _squeezed(body: Graph, gemm: Node) -> Value:
+    """The GEMM's input without its last axis but one. The GEMM comes to read that."""
+    b, x, place = Builder(), gemm[0], body.nodes.index(gemm)
+    hidden = b.op("reshape", x, shape=(*x.shape[:-2], x.shape[-1]))
+    gemm.operands[0] = b.op("reshape", hidden, shape=x.shape)
+    body.nodes[place:place] = b.nodes
+    return hidden
 
 
 def _carry(body: Graph, head: Graph, tapped: list[Value]) -> None:

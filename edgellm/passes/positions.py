@@ -8,10 +8,14 @@ from __future__ import annotations
 from edgellm.errors import UnsupportedError
 from edgellm.ir import DType, Module, Node, Value
 from edgellm.ir.rewrite import Rewriter, rewrite_module
+from edgellm.ir.rows import spread_over_rows
 
 
 def anchor_positions(module: Module) -> int:
-    return rewrite_module(module, _anchor)
+    count = rewrite_module(module, _anchor)
+    for graph in module.walk() if count else ():
+        spread_over_rows(graph, {node[2] for node in graph.nodes if node.op == "kv_update"})
+    return count
 
 
 def _anchor(b: Rewriter, node: Node) -> Value | None:
@@ -25,7 +29,5 @@ def _anchor(b: Rewriter, node: Node) -> Value | None:
     square = table.role == "weight" and axis == table.rank - 2 and table.shape[-1] == table.shape[-2]
     if not square or (node.attrs["start"], tokens) != (capacity - update[1].shape[1], update[1].shape[1]):
         raise UnsupportedError(f"a slice that counts back from the last token in {node.place}")
-    if past.shape != (1,):
-        raise UnsupportedError(f"one past length for the whole batch (compile it with max_batch=1) in {node.place}")
     # The rows of a table of queries by keys, such as a mask.
-    return b.op("index_select", table, b.add(b.iota(tokens), b.cast(past, DType.I64)), axis=axis)
+    return b.op("index_select", table, b.add(b.iota(tokens), b.cast(b.slice(past, 0, 0, 1), DType.I64)), axis=axis)

@@ -99,6 +99,14 @@ def test_short_prompts_and_large_batches_run_on_our_gemm_and_match_pytorch(name,
 
 
 @pytest.mark.parametrize("where", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_decay_by_channel_decodes_with_no_engine_as_accurately_as_pytorch_in_16_bits(no_builds, where):
+    model = tiny.model("kimi", layer_types=["linear_attention"] * 2)
+    session = session_on(where, model, dtype="bfloat16", max_context=64, prefill_chunk=32)
+    assert sum(node.op == "engine" for node in session.machine.programs["decode"].nodes) == 1  # the embedding's
+    assert_accurate(session, model, TEXTS[2:], 6, "bfloat16")
+
+
+@pytest.mark.parametrize("where", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_a_mamba_hybrid_decodes_with_no_engine_as_accurately_as_pytorch_in_16_bits(no_builds, where):
     session = session_on(where, original("nemotron-h"), dtype="bfloat16", max_context=64, prefill_chunk=32)
     assert sum(node.op == "engine" for node in session.machine.programs["decode"].nodes) == 1  # the embedding's

@@ -192,7 +192,11 @@ def test_a_hook_takes_the_arguments_of_the_function_that_it_replaces(name, hook)
 
 @pytest.mark.parametrize(
     ("model", "name", "hook"),
-    [("jamba", "mamba_selective_scan", Scans.by_channel), ("mamba2", "mamba2_chunk_scan", Scans.by_head)],
+    [
+        ("jamba", "mamba_selective_scan", Scans.by_channel),
+        ("mamba2", "mamba2_chunk_scan", Scans.by_head),
+        *(("kimi_linear", name, Hooks.delta_rule) for name in compat.DELTA_RULES[1]),
+    ],
 )
 def test_a_scan_takes_the_arguments_of_the_function_that_it_replaces(model, name, hook):
     ours = list(inspect.signature(hook).parameters)[1:-1]

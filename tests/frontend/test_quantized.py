@@ -186,6 +186,7 @@ ROUNDED = [
     ("fp8", "qwen3-moe", False),
     ("fp8", "jamba", False),
     ("int4", "nemotron-h", False),
+    ("int4", "kimi", False),
 ]
 
 

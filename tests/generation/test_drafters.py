@@ -63,6 +63,8 @@ NEWER = {"kind": "qwen3", "layers": 2, "embeddings": True, "fc_norm": True, "nor
 PAIRS = {
     "ngram-recurrent": functools.partial(with_ngrams, "qwen3.5", HYBRID),
     "ngram-scan": functools.partial(with_ngrams, "nemotron-h", {"hybrid_override_pattern": "M*"}),
+    "ngram-channels": functools.partial(with_ngrams, "kimi", {}),
+    "ngram-groups": functools.partial(with_ngrams, "qwen4", {}),
     "model-scan": functools.partial(with_model, "jamba", {}, "mamba2", {}),
     "ngram-rings": functools.partial(with_ngrams, "gemma4", RINGS),
     "model-rings": functools.partial(with_model, "qwen3", {"num_hidden_layers": 1}, "gemma4", RINGS),
@@ -75,7 +77,7 @@ PAIRS = {
     "eagle-newer": functools.partial(with_eagle, "qwen3.5", HYBRID, "speculators", NEWER),
     "mtp": with_mtp,
 }
-ALWAYS = ("ngram-recurrent", "model-scan", "model-rings", "eagle-original", "eagle-speculators")
+ALWAYS = ("ngram-recurrent", "ngram-groups", "model-scan", "model-rings", "eagle-original", "eagle-speculators")
 
 
 @functools.cache
@@ -145,7 +147,14 @@ def case(pair, where, *marks):
         *(case(pair, where, SLOW) for pair in PAIRS for where in ("emulated", "plain-layers")),
         *(
             case(pair, "cuda", pytest.mark.gpu)
-            for pair in ("ngram-recurrent", "ngram-scan", "model-rings", "eagle-original")
+            for pair in (
+                "ngram-recurrent",
+                "ngram-scan",
+                "ngram-channels",
+                "ngram-groups",
+                "model-rings",
+                "eagle-original",
+            )
         ),
     ],
 )

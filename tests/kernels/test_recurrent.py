@@ -26,6 +26,13 @@ def test_an_input_that_is_cut_from_ahead_of_an_open_axis_is_found_at_any_size(de
     check(device, c, *c.node("causal_conv", x, *rest, silu=True).outputs, at=[{"tokens": 2}, {"tokens": 9}])
 
 
+@pytest.mark.parametrize(("dtype", "history"), [(I32, False), (BF16, True)], ids=str)
+def test_recent_tokens_are_the_last_real_ones(device, dtype, history):
+    c = Case()
+    x, state = c.input(dtype, 2, 4, 3, scale=99), c.input(dtype, 8 if history else 2, 5, 3, role="recurrent", scale=99)
+    check(device, c, *c.node("recent_tokens", x, state, c.input(I32, 2, values=(3, 1)), history=history).outputs)
+
+
 def delta_rule(c, dtype, batch, tokens, sizes, count, alike=0.0, history=False, by_channel=False):
     """With `alike`, the keys are nearly parallel, the worst case for inverting a chunk."""
 

@@ -18,8 +18,10 @@ from edgellm.passes.delta_rule import fuse_head_repeat
 from edgellm.passes.fold import fold_constants
 from edgellm.passes.group import group_layers
 from edgellm.passes.norms import fuse_norms
+from edgellm.passes.partition import partition
 from edgellm.passes.rope import fuse_rope
 from edgellm.passes.siblings import fuse_siblings
+from edgellm.passes.simplify import simplify
 
 SIZES = {"tokens": 5}
 FITS = pytest.mark.parametrize("fits", [True, False], ids=["match", "near miss"])
@@ -53,6 +55,31 @@ def test_gelu(fits):
     x = c.input(F32, 20)
     out = c.mul(c.mul(x, 0.5), c.add(c.op("erf", c.binary("div", x, math.sqrt(2) if fits else 1.41)), 1.0))
     assert (ops(rewritten(fuse_activations, c, out)) == ["gelu"]) == fits
+
+
+@FITS
+def test_softplus(fits):
+    c = Case()
+    x = c.input(F32, 20)
+    out = c.where(c.binary("gt", x, 20.0 if fits else 1.0), x, c.op("log", c.add(c.op("exp", x), 1.0)))
+    assert (ops(rewritten(fuse_activations, c, out)) == ["softplus"]) == fits
+
+
+@FITS
+def test_neighbouring_slices_are_rejoined(fits):
+    c = Case()
+    x = c.input(F32, 3, 20)
+    out = c.cat([c.slice(x, 1, 2, 4), c.slice(x, 1, 6 if fits else 7, 5)], 1)
+    assert (ops(rewritten(simplify, c, out)) == ["slice"]) == fits
+
+
+@FITS
+def test_a_chain_of_reductions_over_alternating_axes_is_cut_into_engines(fits):
+    c = Case()
+    x = c.op("exp", c.input(F32, 2, 4, 4))
+    for turn in range(10):
+        x = c.binary("div", x, c.reduce("sum", x, 1 + turn % 2 * fits))
+    assert ops(rewritten(partition, c, x)) == ["engine"] * (3 if fits else 1)
 
 
 @FITS

@@ -49,6 +49,12 @@ _ASSISTANT = {
     }
 }
 _MROPE = ("cosmos3_edge", "glm4v", "glm_ocr", "paddleocr_vl", "qwen2_vl", "qwen2_5_vl", "qwen2_5_omni")
+# With few heads, many groups score exactly 0 after the ReLU, and PyTorch's own choice among them is arbitrary.
+_INDEXER = {
+    **{"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16},
+    **{"indexer_budget": 16, "indexer_compress_ratio": 4},
+}
+_NGRAMS = {"ple_layer_ids": [2], "eos_token_id": 172}  # the survey's longer text has that token twice
 _IMAGE_TOKEN = {"vocabulary_map": {"<image>": 2, "<|extra_200|>": 1}}
 
 
@@ -71,6 +77,10 @@ CHANGES = {
     },
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"], "num_experts_per_tok": 2},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "deepseek_v4": {
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 10},
+        "index_topk": 5,
+    },
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note_text": {"head_dim": 24},
     "emu3": _IMAGE_TOKEN,
@@ -97,10 +107,9 @@ CHANGES = {
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
     "perception_lm": {"vision_config": {"model_type": "timm_wrapper", "model_args": {"embed_dim": 64}}},
-    "qwen4_exp_text": {
-        **{"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16},
-        **{"indexer_budget": 16, "indexer_compress_ratio": 4},
-    },
+    "qwen4_exp_text": _INDEXER | _NGRAMS,
+    "qwen4_moe_text": _INDEXER | _NGRAMS,
+    "qwen4_text": _INDEXER,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "step3p5": {"sliding_window": 12, "num_sliding_attention_heads": 4},
     "xlm": {"causal": True},

@@ -88,7 +88,7 @@ CONFIGS = {
 }
 
 # Apart from CONFIGS, which many tests go through.
-MAMBA = {
+RECURRENT = {
     "nemotron-h": (
         "nemotron_h",
         {
@@ -105,11 +105,28 @@ MAMBA = {
         "mamba2",
         {**BASE, "num_hidden_layers": 1, "num_heads": 8, "head_dim": 16, "state_size": 16, "n_groups": 2},
     ),
+    "kimi": (
+        "kimi_linear",
+        {
+            **{**BASE, "num_key_value_heads": 4, "layer_types": ["linear_attention", "full_attention"]},
+            **{"mlp_layer_types": ["dense"] * 2, "linear_num_heads": 4, "linear_head_dim": 16, "kv_lora_rank": 32},
+            **{"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16},
+        },
+    ),
+    "qwen4": (  # with n-gram embeddings, a dilated convolution, and an indexer over groups of tokens
+        "qwen4_exp_text",
+        {
+            **{**HYBRID, **EXPERTS, "num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+            **{"shared_expert_intermediate_size": 32, "hc_count": 2, "hc_lowrank": 16},
+            **{"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "eos_token_id": 6, "indexer_compress_ratio": 4},
+            **{"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 12},
+        },
+    ),
 }
 
 
 def config(name, **changes):
-    model_type, settings = (CONFIGS | MAMBA)[name]
+    model_type, settings = (CONFIGS | RECURRENT)[name]
     return AutoConfig.for_model(model_type, **copy.deepcopy(settings | changes))
 
 

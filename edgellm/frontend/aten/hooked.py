@@ -27,9 +27,8 @@ def _state(t: Translator, past: Value, *, name: str, role: Role, kind: Kind = ""
 
 @translates("edgellm::shared_past")
 def _shared_past(t: Translator, past: Value) -> Value:
-    if past.shape != (1,):
-        raise UnsupportedError("one past length for the whole batch (compile it with max_batch=1)")
-    return t.cast(past, DType.I64)
+    """The first row's, until `to_graph` gives each row its own."""
+    return t.cast(t.slice(past, 0, 0, 1), DType.I64)
 
 
 @translates("edgellm::full_attention")

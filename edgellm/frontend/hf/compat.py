@@ -215,6 +215,15 @@ def returned_cache(output: Any) -> Any:
     return output["cache"] if "cache" in output else _require(output, "past_key_values")
 
 
+def lookback(module: Any) -> int:
+    """How many earlier tokens a module reads, if it caches them in a way of its own. It takes (inputs, cache, ...)."""
+    if hasattr(module, "ngram_size") and hasattr(module, "context_len"):  # an embedding of hashed n-grams
+        return int(module.context_len)
+    if hasattr(module, "v_proj_delayed"):  # convolved queries and keys, and values from the token before
+        return max(int(_require(module, "conv_kernel_size")), 1)
+    return 0
+
+
 def registered(interface: Any, name: str, hook: Hook) -> AbstractContextManager[Any]:
     """As `interface.register`, which cannot be undone."""
     _require(interface, "_global_mapping")

@@ -17,7 +17,10 @@ from edgellm.errors import UnsupportedError
 from edgellm.frontend.custom_ops import ops
 from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.cache import TracingCache
+from edgellm.frontend.hf.compression import Groups
+from edgellm.frontend.hf.lookback import looking_back
 from edgellm.frontend.hf.masks import MaskKind, additive_mask, mask_kind
+from edgellm.frontend.hf.rope_tables import tabulating_rope
 from edgellm.frontend.hf.scans import Scans
 from edgellm.frontend.hf.sparse import Selections
 
@@ -76,6 +79,11 @@ class Hooks:
             ]
             for functions in groups:
                 stack.enter_context(compat.patch_functions(files, functions))
+            for file in files:
+                stack.enter_context(compat.patch_functions([file], Groups(self.selections).hooks(file)))
+            stack.enter_context(looking_back(self.model))
+            stack.enter_context(tabulating_rope(self.model, lambda: self.cache))
+            stack.enter_context(compat.patch_while_tracing(Tensor, "unfold", _unfold))
             for rotary in self.model.modules():
                 if hasattr(rotary, "rope_type") and hasattr(rotary, "long"):
                     stack.enter_context(rotary.register_forward_hook(self._choose_rope, with_kwargs=True))
@@ -97,9 +105,15 @@ class Hooks:
         s_aux: Tensor | None = None,
         position_bias: Tensor | None = None,
         indices: Tensor | None = None,
+        sinks: Tensor | None = None,
         **rest: Any,
     ) -> tuple[Tensor, None]:
         check_arguments(rest)
+        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+        plain = not softcap and all(each is None for each in (attention_mask, s_aux, position_bias, indices, sinks))
+        if plain and isinstance(key.shape[1], torch.SymInt) and getattr(module, "is_causal", True) is False:
+            # The tokens lie where heads do, so each attends within itself, as over the layers before.
+            return ((query @ key.mT * scale).softmax(-1) @ value).transpose(1, 2), None
         if attention_mask is None:
             if not getattr(module, "is_causal", False) or rest.get("is_causal") is False or rest.get("sliding_window"):
                 raise UnsupportedError("attention with no causal mask")
@@ -107,8 +121,9 @@ class Hooks:
         attention_mask = self.selections.apply(indices, attention_mask)
         if position_bias is not None:
             attention_mask = attention_mask.float() + position_bias
-        scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-        sinks = None if s_aux is None else s_aux.float().flatten()
+        if s_aux is not None and sinks is not None:
+            raise UnsupportedError("attention with two kinds of sink")
+        sinks = s_aux.float().flatten() if s_aux is not None else None if sinks is None else sinks.float()
         mixed = ops.sdpa(query.transpose(1, 2), key, value, attention_mask, sinks, scale=scale, softcap=softcap or 0.0)
         return mixed, None
 
@@ -120,11 +135,10 @@ class Hooks:
         activation: str | None = None,
         **rest: Any,
     ) -> Tensor:
-        if rest.get("dilation", 1) != 1:
-            raise UnsupportedError("a dilated causal convolution")
-        if not self.cache.convolving:
-            raise UnsupportedError("a causal convolution that keeps no state in the cache")
-        name, x = self.cache.convolving.pop(0), hidden_states.transpose(1, 2).to(weight.dtype)
+        if (gap := rest.get("dilation", 1) - 1) > 0:  # zeros between the taps
+            weight = torch.nn.functional.pad(weight[..., None], (gap, 0)).flatten(1)[:, gap:]
+        name, new = self.cache.take_over(hidden_states)
+        x = new.transpose(1, 2).to(weight.dtype)
         state = self.cache.declare(name, "recurrent", (weight.shape[1] - 1, weight.shape[0]), weight.dtype)
         silu = activation in ("silu", "swish")
         y, self.cache.updated[name] = ops.causal_conv(x, weight, bias, state, self.cache.count, silu=silu)
@@ -156,6 +170,13 @@ class Hooks:
     def _choose_rope(self, rotary: Any, args: Any, kwargs: Any, short: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         long = (self.cache.length > rotary.config.rope_parameters["original_max_position_embeddings"])[:, None, None]
         return tuple(torch.where(long, a, b) for a, b in zip(rotary.long(*args, **kwargs), short, strict=True))
+
+
+def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """As a copy. torch orders the overlapping axes of its view by their sizes, and so would bound the tokens."""
+    axis = dimension % x.ndim
+    places = torch.arange((x.shape[axis] - size) // step + 1)[:, None] * step + torch.arange(size)
+    return x[(*[slice(None)] * axis, places)].movedim(axis + 1, -1)
 
 
 def check_arguments(rest: dict[str, Any]) -> None:

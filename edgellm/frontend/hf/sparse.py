@@ -41,8 +41,12 @@ class Selections:
     def pick(self, scores: Tensor, attention_mask: Tensor, budget: int, **_: Any) -> Tensor:
         """scores[B, S, capacity] -> indices[B, S, at most `budget`]"""
         causal = additive_mask(self.cache(), scores.shape[1], MaskKind(), scores.dtype)
-        self.picked.append((scores + causal[:, 0]).topk(min(budget, scores.shape[2])).indices)
-        return self.picked[-1]
+        return self.causal((scores + causal[:, 0]).topk(min(budget, scores.shape[2])).indices)
+
+    def causal(self, indices: Tensor) -> Tensor:
+        """Has the mask of `indices` leave out the keys after each token."""
+        self.picked.append(indices)
+        return indices
 
     def mask(self, config: Any, topk_indices: Tensor, query_states: Tensor, kv_length: int) -> Tensor:
         self.masked.append(topk_indices)
