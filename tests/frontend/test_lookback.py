@@ -4,10 +4,12 @@ import itertools
 from types import SimpleNamespace
 
 import pytest
+import tiny
 import torch
 from shrink import tiny_config
 from transformers import AutoModelForCausalLM, masking_utils
 
+import edgellm
 from edgellm.errors import UnsupportedError
 from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.cache import TracingCache
@@ -79,3 +81,13 @@ def test_a_module_with_a_short_memory_gives_in_steps_what_it_gives_for_a_whole_t
         for start, end, cache in steps():
             ours = compat.tree_leaves(module(x[:, start:end], cache))
             torch.testing.assert_close(ours, [each[:, start:end] for each in expected])
+
+
+def test_a_layer_that_stores_its_tokens_and_does_not_read_them_back_is_refused():
+    def store(layer, args, kwargs):
+        kwargs[compat.cache_argument(layer)].update_conv_state(kwargs["hidden_states"].mT, 0, conv_kernel_size=2)
+
+    model = tiny.model("qwen3", num_hidden_layers=1)
+    model.model.layers[0].self_attn.register_forward_pre_hook(store, with_kwargs=True)
+    with pytest.raises(UnsupportedError, match=r"outside the cache's own methods in model\.layers\.0"):
+        edgellm.compile(model, "sm110", device="cpu", max_context=16)

@@ -68,6 +68,7 @@ CHANGES = {
     **{key: {"embed_dim": 64, "layers": 2} for key in ("kosmos_2_text_model", "kosmos_2_5_text_model")},
     **{key: {"vision_feature_layer": [1, 0]} for key in ("molmo2_adapter", "molmo3_adapter")},
     **{key: {"vision_start_token_id": 1} for key in ("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker")},
+    "bailing_hybrid": {"num_expert_group": 2, "num_experts_per_token": 2},
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "chameleon": _IMAGE_TOKEN,
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 2, 4]}}},
@@ -80,6 +81,10 @@ CHANGES = {
     "deepseek_v4": {
         "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 10},
         "index_topk": 5,
+    },
+    "dory": {
+        **{"num_hidden_layers": 6, "n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2},
+        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp", "sliding_attention", "mlp"],
     },
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note_text": {"head_dim": 24},
@@ -100,6 +105,12 @@ CHANGES = {
     "hunyuan_v1_moe": {"head_dim": 16, "num_experts": 8, "moe_topk": 2},
     "hunyuan_vl_text": _mrope(2, 2, 2, 2) | {"head_dim": 16},
     "hy_v4_vl_text": _mrope(2, 1, 1),
+    "kolibri1_1": {
+        **{"num_hidden_layers": 3, "layer_types": ["sliding_attention", *["indexed_attention"] * 2]},
+        **{"index_layers": [1], "kv_source_layers": [0, 1, 1], "mlp_only_layers": [0], "index_num_heads": 4},
+        **{"index_pool_size": 32, "index_compression": 4, "index_num_local_tokens": 4, "index_num_sink_tokens": 2},
+        "num_key_value_heads": 1,
+    },
     "lfm2": {"num_hidden_layers": 2, "full_attn_idxs": [1], "layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8, "n_groups": 2},

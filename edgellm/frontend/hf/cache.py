@@ -66,8 +66,8 @@ class TracingCache(Cache):  # type: ignore[misc]
     def recent(self, name: str, x: Tensor, kept: int) -> Tensor:
         """x[B, S, C] behind the `kept` tokens before it, which are zeros at the start of a text."""
         state = self.declare(name, "recurrent", (kept, x.shape[2]), x.dtype)
-        window: Tensor
-        window, self.updated[name] = ops.recent_tokens(x, state, self.count)
+        results: tuple[Tensor, Tensor] = ops.recent_tokens(x, state, self.count)
+        window, self.updated[name] = results
         return window
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:

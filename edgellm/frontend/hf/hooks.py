@@ -176,7 +176,8 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Tensor:
     """As a copy. torch orders the overlapping axes of its view by their sizes, and so would bound the tokens."""
     axis = dimension % x.ndim
     places = torch.arange((x.shape[axis] - size) // step + 1)[:, None] * step + torch.arange(size)
-    return x[(*[slice(None)] * axis, places)].movedim(axis + 1, -1)
+    index: tuple[Any, ...] = (*[slice(None)] * axis, places)
+    return x[index].movedim(axis + 1, -1)
 
 
 def check_arguments(rest: dict[str, Any]) -> None:
