@@ -49,6 +49,12 @@ _ASSISTANT = {
     }
 }
 _MROPE = ("cosmos3_edge", "glm4v", "glm_ocr", "paddleocr_vl", "qwen2_vl", "qwen2_5_vl", "qwen2_5_omni")
+# With few heads, many groups score exactly 0 after the ReLU, and PyTorch's own choice among them is arbitrary.
+_INDEXER = {
+    **{"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 16},
+    **{"indexer_budget": 16, "indexer_compress_ratio": 4},
+}
+_NGRAMS = {"ple_layer_ids": [2], "eos_token_id": 172}  # the survey's longer text has that token twice
 _IMAGE_TOKEN = {"vocabulary_map": {"<image>": 2, "<|extra_200|>": 1}}
 
 
@@ -62,6 +68,7 @@ CHANGES = {
     **{key: {"embed_dim": 64, "layers": 2} for key in ("kosmos_2_text_model", "kosmos_2_5_text_model")},
     **{key: {"vision_feature_layer": [1, 0]} for key in ("molmo2_adapter", "molmo3_adapter")},
     **{key: {"vision_start_token_id": 1} for key in ("qwen2_5_omni_thinker", "qwen3_omni_moe_thinker")},
+    "bailing_hybrid": {"num_expert_group": 2, "num_experts_per_token": 2},
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "chameleon": _IMAGE_TOKEN,
     "cohere_compass_text": {"rope_parameters": {"full_attention": _ROPE | {"mrope_section": [2, 2, 4]}}},
@@ -71,6 +78,14 @@ CHANGES = {
     },
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"], "num_experts_per_tok": 2},
     "deepseek_v2": {"num_experts_per_tok": 2},
+    "deepseek_v4": {
+        "compress_rates": {"compressed_sparse_attention": 4, "heavily_compressed_attention": 10},
+        "index_topk": 5,
+    },
+    "dory": {
+        **{"num_hidden_layers": 6, "n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2},
+        "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp", "sliding_attention", "mlp"],
+    },
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note_text": {"head_dim": 24},
     "emu3": _IMAGE_TOKEN,
@@ -90,6 +105,12 @@ CHANGES = {
     "hunyuan_v1_moe": {"head_dim": 16, "num_experts": 8, "moe_topk": 2},
     "hunyuan_vl_text": _mrope(2, 2, 2, 2) | {"head_dim": 16},
     "hy_v4_vl_text": _mrope(2, 1, 1),
+    "kolibri1_1": {
+        **{"num_hidden_layers": 3, "layer_types": ["sliding_attention", *["indexed_attention"] * 2]},
+        **{"index_layers": [1], "kv_source_layers": [0, 1, 1], "mlp_only_layers": [0], "index_num_heads": 4},
+        **{"index_pool_size": 32, "index_compression": 4, "index_num_local_tokens": 4, "index_num_sink_tokens": 2},
+        "num_key_value_heads": 1,
+    },
     "lfm2": {"num_hidden_layers": 2, "full_attn_idxs": [1], "layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mamba2": {"num_heads": 8, "n_groups": 2},
@@ -97,10 +118,9 @@ CHANGES = {
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
     "perception_lm": {"vision_config": {"model_type": "timm_wrapper", "model_args": {"embed_dim": 64}}},
-    "qwen4_exp_text": {
-        **{"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16},
-        **{"indexer_budget": 16, "indexer_compress_ratio": 4},
-    },
+    "qwen4_exp_text": _INDEXER | _NGRAMS,
+    "qwen4_moe_text": _INDEXER | _NGRAMS,
+    "qwen4_text": _INDEXER,
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"]},
     "step3p5": {"sliding_window": 12, "num_sliding_attention_heads": 4},
     "xlm": {"causal": True},

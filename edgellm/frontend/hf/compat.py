@@ -182,6 +182,12 @@ def plain_pool_division() -> AbstractContextManager[Any]:
 
 # transformers
 
+# Each pair is one rule, for many tokens and for one.
+DELTA_RULES = (
+    ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"),
+    ("chunk_kimi_delta_attention", "recurrent_kimi_delta_attention"),
+)
+
 
 def internal(module: str, name: str = "") -> Any:
     """A module that transformers does not export, or a name in it."""
@@ -207,6 +213,15 @@ def with_cache(module: nn.Module, cache: Any) -> dict[str, Any]:
 
 def returned_cache(output: Any) -> Any:
     return output["cache"] if "cache" in output else _require(output, "past_key_values")
+
+
+def lookback(module: Any) -> int:
+    """How many earlier tokens a module reads, if it caches them in a way of its own. It takes (inputs, cache, ...)."""
+    if hasattr(module, "ngram_size") and hasattr(module, "context_len"):  # an embedding of hashed n-grams
+        return int(module.context_len)
+    if hasattr(module, "v_proj_delayed"):  # convolved queries and keys, and values from the token before
+        return max(int(_require(module, "conv_kernel_size")), 1)
+    return 0
 
 
 def registered(interface: Any, name: str, hook: Hook) -> AbstractContextManager[Any]:
