@@ -1,5 +1,6 @@
 """The built wheel, away from the checkout: with the lean set of packages alone, and installed from a git URL."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -9,13 +10,18 @@ import venv
 from contextlib import closing
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import seeing
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from PIL import Image
 from sessions import emulated
+from tiny_vision import messages
 
 import edgellm
+from edgellm.frontend.checkpoint.vision_settings import describe_processor
 from tests.server.servers import Process
 
 pytestmark = pytest.mark.xdist_group("install")
@@ -122,6 +128,34 @@ def test_every_kind_of_bundle_and_the_self_test_import_without_torch(lean, tmp_p
     modules = "edgellm.tools.selftest, edgellm.api.loading, edgellm.tasks.audio, edgellm.tools.bench.measure"
     script = f"import importlib.util, {modules}; print(importlib.util.find_spec('torch'))"
     assert run(lean / "bin/python", "-c", script, cwd=tmp_path).stdout == "None\n"
+
+
+def test_a_lean_install_runs_the_processors_of_images(lean, tmp_path):
+    counts = []
+    for name in (
+        "idefics3",
+        "llava_next",
+        "internvl",
+        "mistral3",
+        "qwen3_vl",
+        "glm4v",
+        "gemma3",
+        "gemma4",
+        "paligemma",
+    ):
+        stock = seeing.processor(name)
+        seeing.save_processor(name, stock, tmp_path / name)
+        described = describe_processor(SimpleNamespace(model_type=name), tmp_path / name)
+        (tmp_path / name / "described.json").write_text(json.dumps(described))
+        counts.append(f"{name} {seeing.inputs(stock, messages(Image.new('RGB', (90, 60)), 'a'))['input_ids'].shape[1]}")
+    script = """if True:
+        import json, sys, PIL.Image, transformers, edgellm.generation.image_processor as images
+        for name in sys.argv[1:]:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+            processor = images.Processor(json.load(open(f"{name}/described.json")), tokenizer)
+            print(name, len(processor.alone([PIL.Image.new("RGB", (90, 60))]).tokens))"""
+    names = [line.split()[0] for line in counts]
+    assert run(lean / "bin/python", "-c", script, *names, cwd=tmp_path).stdout.splitlines() == counts
 
 
 def test_a_lean_install_makes_a_standalone_engine_of_a_bundle(lean, bundle, tmp_path):

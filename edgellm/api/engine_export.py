@@ -39,5 +39,6 @@ def export_engine(
         else:
             from edgellm.api.pipeline import export  # imports torch
 
-            export(model, where, options, folder, progress, build=False)
+            asked = options.vision or options.max_image_tokens  # a standalone engine takes text only
+            export(model, where, options if asked else replace(options, vision=False), folder, progress, build=False)
         return write_standalone(bundle.Bundle(folder), where, options.link, path, progress)

@@ -37,8 +37,8 @@ from edgellm.runtime.gpu.machine import GpuMachine
 from edgellm.runtime.gpu.partition import partition
 from edgellm.runtime.machine import Machine
 from edgellm.tasks.generate import Answer, Generation, Piece, generate
-from edgellm.tasks.images import encode_images, has_media
-from edgellm.tasks.tower import ImageConditioning
+from edgellm.tasks.images import encode_images, has_media, is_bare
+from edgellm.tasks.tower import ImageConditioning, RecentRows
 from edgellm.tasks.transcript import Transcript
 
 log = logging.getLogger("edgellm")
@@ -53,7 +53,7 @@ class Model:
         self.manifest, self.module = self.bundle.manifest, self.bundle.module()
         self.max_sms: int | None = None  # read when the model goes onto the GPU
         self._session: Session | None = None
-        self._starting = threading.Lock()
+        self._starting, self._recent_images = threading.Lock(), RecentRows()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the bundle. An earlier bundle at `path` is replaced only once the new one is whole."""
@@ -247,7 +247,7 @@ class Model:
             sampling = settings.sampling_of(index, len(tokens))
             request = Request(tokens, sampling, limit, conditioning, settings.prefix_cache, group=group)
             request.speculate = settings.speculate
-            if self.manifest.prefix_cache and settings.prefix_cache:
+            if self.manifest.prefix_cache and settings.prefix_cache and not is_bare(chat.prompt, chat.tokenizer):
                 request.stable = stable_length(chat.prompt, tokens, chat.tokenizer, settings.raw, chat.variables)
             if responses:
                 answers.append(responses.answer(request, settings, reason))
@@ -268,7 +268,13 @@ class Model:
         context = self.manifest.context
         if has_media(chat.prompt):
             images = encode_images(chat.prompt, chat.tokenizer, self.manifest.task, context, chat.variables)
-            return check_tokens(images.tokens, self.vocabulary, context), ImageConditioning(images)
+            if (longest := max(map(len, images.blocks), default=0)) > self._traits.chunk:
+                raise EdgeLLMError(
+                    f"{longest:,} tokens of this prompt attend to each other, and so must be in one prefill chunk. "
+                    f"Compile with a prefill_chunk of at least that, not {self._traits.chunk:,}."
+                )
+            recent = self._recent_images if self.manifest.prefix_cache and settings.prefix_cache else None
+            return check_tokens(images.tokens, self.vocabulary, context), ImageConditioning(images, recent)
         tokens = encode(chat.prompt, chat.tokenizer, settings.raw, context, chat.variables)
         return check_tokens(tokens, self.vocabulary, context), Conditioning()
 

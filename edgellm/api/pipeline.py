@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,13 @@ from edgellm.api.drafter import CompiledDrafter, open_drafter_weights
 from edgellm.base.artifacts import Artifacts
 from edgellm.base.options import Options
 from edgellm.base.targets import GIB, Target
+from edgellm.errors import EdgeLLMError
 from edgellm.frontend.export import refusing
 from edgellm.frontend.families.choice import open_source
 from edgellm.frontend.families.encoder_decoder import trace_encoder_decoder
 from edgellm.frontend.families.qwen3_tts.source import SpeechSource
 from edgellm.frontend.families.text_encoder.source import EncoderSource
-from edgellm.frontend.families.vision import trace_tower
+from edgellm.frontend.families.vision.tower import trace_with_tower
 from edgellm.frontend.quantized.choice import LowBits
 from edgellm.frontend.release import suspecting_release
 from edgellm.frontend.source import Source
@@ -62,10 +64,23 @@ def _trace(source: Source) -> tuple[Module, dict[str, Any]]:
         return source.trace()
     if source.model.config.is_encoder_decoder:
         return trace_encoder_decoder(source)
-    module = trace(source)
-    if source.images:
-        module.graphs["tower"] = trace_tower(source)
-    return module, source.images
+    return trace_with_tower(source) if source.has_tower else trace(source), source.images
+
+
+def from_source(model: object, options: Options, work: Callable[[Source], Analysis]) -> Analysis:
+    """A tower that nobody asked for must not keep the text model from compiling. It is left out, with a warning."""
+    source = open_source(model, options)
+    try:
+        return work(source)
+    except EdgeLLMError as error:
+        if source.needs_tower or not source.has_tower:
+            raise
+        cause = str(error)
+    source = open_source(model, replace(options, vision=False))
+    source.images = {"no_tower": cause}
+    analysis = work(source)
+    logging.getLogger("edgellm").warning("Compiled for text only. %s", cause)
+    return analysis
 
 
 @suspecting_release()
@@ -116,42 +131,45 @@ def export(
     progress: Progress = lambda _: None,
     build: bool = True,
 ) -> Analysis:
-    target, tensorrt = where.target, where.tensorrt
     if options.link == "plugin":
-        tensorrt.require_plugins()
+        where.tensorrt.require_plugins()
     with bundle.replacing(path) as folder:
         progress("Reading the config")
-        source = open_source(model, options)
-        source.open_weights(fetch=False)
-        open_drafter_weights(source, fetch=False)
-        tokenizer = source.tokenizer()
+        return from_source(model, options, partial(_write, where, folder, progress, build))
+
+
+def _write(where: Destination, folder: Path, progress: Progress, build: bool, source: Source) -> Analysis:
+    target = where.target
+    source.open_weights(fetch=False)
+    open_drafter_weights(source, fetch=False)
+    tokenizer = source.tokenizer()
+    analysis = analyse(source, target, progress)
+    analysis.check_fit()
+    if source.open_weights(fetch=True) | open_drafter_weights(source, fetch=True):
         analysis = analyse(source, target, progress)
         analysis.check_fit()
-        if source.open_weights(fetch=True) | open_drafter_weights(source, fetch=True):
-            analysis = analyse(source, target, progress)
-            analysis.check_fit()
-        plan, manifest, low_bits = analysis.plan, analysis.manifest, analysis.low_bits
-        weights, drafter = Weights(analysis.module, source, low_bits.parts), analysis.drafter
+    plan, manifest, low_bits = analysis.plan, analysis.manifest, analysis.low_bits
+    weights, drafter = Weights(analysis.module, source, low_bits.parts), analysis.drafter
 
-        def owner(value: Value) -> Weights | CompiledDrafter:
-            return drafter if drafter and value.name in drafter.values else weights
+    def owner(value: Value) -> Weights | CompiledDrafter:
+        return drafter if drafter and value.name in drafter.values else weights
 
-        own = [value for value in plan.weights.values() if owner(value) is weights]
-        unused = source.bind({name for value in own for name in weights.origins(value)})
-        manifest.unused_tensors = [key for key in unused if key not in low_bits.scales_used]
-        low_bits.report_wide({name for value in own for name in weights.leaves(value)})
-        if drafter:
-            drafter.bind()
-        manifest.random_weights = [name for name, value in plan.weights.items() if owner(value).is_random(value)]
-        if tokenizer is not None:
-            tokenizer.save_pretrained(folder / bundle.TOKENIZER)
-        if build:
-            manifest.engines = where.engines
-            _build(plan, manifest, where, Artifacts([folder]), progress)
-        progress("Writing the weights")
-        stored = [value for name, value in plan.weights.items() if name not in manifest.random_weights]
-        bundle.write_weights(folder, stored, lambda value: owner(value).blocks(value))
-        bundle.write_description(folder, manifest, analysis.module)
+    own = [value for value in plan.weights.values() if owner(value) is weights]
+    unused = source.bind({name for value in own for name in weights.origins(value)})
+    manifest.unused_tensors = [key for key in unused if key not in low_bits.scales_used]
+    low_bits.report_wide({name for value in own for name in weights.leaves(value)})
+    if drafter:
+        drafter.bind()
+    manifest.random_weights = [name for name, value in plan.weights.items() if owner(value).is_random(value)]
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder / bundle.TOKENIZER)
+    if build:
+        manifest.engines = where.engines
+        _build(plan, manifest, where, Artifacts([folder]), progress)
+    progress("Writing the weights")
+    stored = [value for name, value in plan.weights.items() if name not in manifest.random_weights]
+    bundle.write_weights(folder, stored, lambda value: owner(value).blocks(value))
+    bundle.write_description(folder, manifest, analysis.module)
     return analysis
 
 

@@ -21,7 +21,7 @@ from edgellm.generation.responses.parser import FormatParser, Parser
 from edgellm.generation.responses.structure import Structure
 from edgellm.generation.responses.template_parser import ResponseTemplate, TemplateParser
 from edgellm.tasks.generate import Answer
-from edgellm.tasks.images import image_parts
+from edgellm.tasks.images import image_parts, is_bare
 
 
 class Chat(NamedTuple):
@@ -42,7 +42,8 @@ class Responses:
 
     def chat(self, prompt: Any, settings: Settings) -> Chat:
         structure, variables = settings.structure, check_template_kwargs(settings.chat_template_kwargs)
-        messages, tools = chat_messages(prompt, self.tokenizer, settings.raw), list(structure.tools)
+        bare, tools = is_bare(prompt, self.tokenizer) and not structure.tools, list(structure.tools)
+        messages = list(prompt) if bare else chat_messages(prompt, self.tokenizer, settings.raw)
         escapes = settings.split_special_tokens and needs_tokenizer(prompt)
         tokenizer = self._escaping if escapes else self.tokenizer
         if messages is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 _GRAPH_ROLES = {
@@ -26,6 +27,23 @@ def migrate_ir(ir: dict[str, Any], version: int, context: int, drafts: int) -> d
             if "narrow_inputs" in node["attrs"]:
                 node["attrs"]["quantize_inputs"] = node["attrs"].pop("narrow_inputs")
     return ir
+
+
+def migrate_images(task: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A manifest's task that describes no processor has the settings of the only one that there was."""
+    if "processor" in task:
+        return task
+    settings = {name: task[name] for name in ("patch_size", "temporal_patch_size", "merge_size", "resample")}
+    settings["size"] = {"shortest_edge": task["min_pixels"], "longest_edge": task["checkpoint_pixels"]}
+    settings |= {"rescale_factor": task["rescale"], "image_mean": task["mean"], "image_std": task["std"]}
+    processor = {
+        "class": "transformers.models.qwen2_vl.processing_qwen2_vl.Qwen2VLProcessor",
+        "settings": {},
+        "image_class": "transformers.models.qwen2_vl.image_processing_pil_qwen2_vl.Qwen2VLImageProcessorPil",
+        "image_settings": settings,
+    }
+    inputs = {"arrays": {"pixel_values": 2, "image_grid_thw": 2}, "by_token": [], "multimodal_rope": True}
+    return {**task, "layout": "patches", "processor": processor, **inputs}
 
 
 def _declare_roles(ir: dict[str, Any], capacity: int) -> None:

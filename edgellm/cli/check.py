@@ -29,13 +29,12 @@ def check(
     """Say from the config alone whether a model compiles and fits."""
     options = flags.options_among(locals())
     with progress() as tell:
-        from edgellm.api.pipeline import analyse
-        from edgellm.frontend.families.choice import open_source
+        from edgellm.api.pipeline import analyse, from_source
         from edgellm.lowering.destination import find_destination
         from edgellm.tools.describe import describe
 
         where = find_destination(target)
-        analysis = analyse(open_source(model, options), where.target, tell)
+        analysis = from_source(model, options, lambda source: analyse(source, where.target, tell))
     report, available = describe(analysis.manifest, analysis.plan), analysis.available_memory
     fits = report["memory"]["total"] <= available if available else None
     report |= {"compiles": True, "fits": fits, "available_memory": available}

@@ -26,7 +26,7 @@ from edgellm.frontend.checkpoint.remote import NotFetchedError, remote_tensors
 from edgellm.frontend.checkpoint.scheme import Scheme, read_scheme
 from edgellm.frontend.checkpoint.tensor_files import Stored
 from edgellm.frontend.checkpoint.tokenizer import has_tokenizer, read_tokenizer
-from edgellm.frontend.checkpoint.vision_settings import image_settings, includes_tower, processor_template
+from edgellm.frontend.checkpoint.vision_settings import PUBLISHED, includes_tower, is_asked_for, processor_template
 from edgellm.frontend.hf import compat, skeleton
 from edgellm.frontend.hf.draft import MARK, attach_head, no_head
 
@@ -39,6 +39,9 @@ class Source:
     drafter: Source | None = None  # the checkpoint that `draft` names
     tapped_layers: tuple[int, ...] = ()  # those whose inputs the drafter reads
     weights_under: tuple[str, ...] = ("",)  # the folders that hold weights, within the checkpoint's
+    has_tower = False  # whether a vision tower is compiled
+    needs_tower = True  # if not, a tower that does not compile is left out
+    tower_weights: Collection[str] = ()  # known once it is traced
     _whole_config: Any = None  # of a multimodal checkpoint, while the skeleton is its text model's own class
     _whole = False
 
@@ -74,12 +77,14 @@ class Source:
         self.config = self.model.config.get_text_config(decoder=True)
         self._refuse_rounding_twice(bool(self.scheme.usual or self.scheme.by_layer))
         self.context = self._choose_context()
-        self.images = image_settings(self.model.config, self.folder, options, self.context)
+        self.has_tower = includes_tower(self.model.config, options, self.folder)
+        self.needs_tower = bool(is_asked_for(options)) or self.model.config.model_type in PUBLISHED
 
     def _begin(self, options: Options, loaded: Any = None) -> None:
         """What every source holds before it has read anything."""
         self.options, self.loaded, self.scheme = options, loaded, Scheme()
         self.checkpoint: Checkpoint | None = None
+        self.images: dict[str, Any] = {}  # the manifest's task, once the tower is traced
         self.constants: dict[str, torch.Tensor] = {}  # made by the model's code; the trace finds them
         self._stored_as: dict[str, str] = {}
         # These live as long as the source, since a tokenizer reads its files again when it is saved.
@@ -149,7 +154,7 @@ class Source:
         model = self.model
         parts = [model.get_decoder(), model.get_output_embeddings()]
         parts += [model.get_encoder()] if model.config.is_encoder_decoder else []
-        parts += [model.base_model.visual] if self.images else []
+        parts += [getattr(model.base_model, "visual", None)] if self.has_tower and self.needs_tower else []
         parts += [model.mtp] if self.options.mtp else []
         certain = {id(tensor) for part in parts if part not in (None, model) for tensor in part.parameters()}
         return [name for name, tensor in model.named_parameters() if id(tensor) in certain]
@@ -265,7 +270,7 @@ class Source:
         self._refuse_drafting(config)
         if self.options.mtp and skeleton.auto_class(config) is not AutoModelForCausalLM:
             raise no_head(f"{config.model_type} has none, so leave speculate out")
-        whole = includes_tower(config, self.options) or self._whole
+        whole = includes_tower(config, self.options, self.folder) or self._whole
         model = skeleton.from_config(config, getattr(torch, self.dtype), self.options.trust_remote_code, whole)
         if self.options.mtp:
             attach_head(model)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.cache import TracingCache
 from edgellm.frontend.hf.draft import DraftStep, layer_inputs, no_head
 from edgellm.frontend.hf.hooks import Hooks
-from edgellm.frontend.hf.vision_step import image_examples, merged_arguments
+from edgellm.frontend.hf.vision_step import image_examples, merging
 from edgellm.frontend.source import Source
 from edgellm.frontend.translate import Translation
 from edgellm.ir import Graph, Module, Range, symbol
@@ -32,9 +33,11 @@ class Step(nn.Module):
     `tapped` are the inputs of `tapped_layers`.
     """
 
-    def __init__(self, model: Any, capacity: int, tapped_layers: Sequence[int] = ()) -> None:
+    def __init__(
+        self, model: Any, capacity: int, tapped_layers: Sequence[int] = (), images: Mapping[str, Any] | None = None
+    ) -> None:
         super().__init__()
-        self.tapped_layers = tapped_layers
+        self.tapped_layers, self.images = tapped_layers, images or {}
         self.model, self.capacity, self.hooks = model, capacity, Hooks(model)
         arguments = inspect.signature(model.forward).parameters
         if compat.cache_argument(model) is None:
@@ -50,8 +53,13 @@ class Step(nn.Module):
         offsets = torch.minimum(torch.arange(tokens.shape[1]), count[:, None] - 1)
         positions = {"position_ids": past[:, None] + offsets} if self.takes_positions else {}
         given = {"input_ids": tokens.long(), **positions}
-        given = merged_arguments(self.model, **given, **image) if image else given
-        with layer_inputs(self.model, self.tapped_layers) as tapped:
+        arguments: AbstractContextManager[dict[str, Tensor]] = nullcontext(given)
+        if image:
+            early = self.hooks.early = (
+                torch.arange(tokens.shape[1]) < torch.minimum(count, image["end"] - past)[:, None]
+            )
+            arguments = merging(self.model, self.images, given, early, image)
+        with layer_inputs(self.model, self.tapped_layers) as tapped, arguments as given:
             logits = self.model(**given, **compat.with_cache(self.model, cache), use_cache=True).logits
         if cache.convolving or not cache.updated:
             raise UnsupportedError("state that is kept outside the cache's own methods")
@@ -69,10 +77,11 @@ def trace(source: Source) -> Module:
     # Example sizes of 1 would be specialised.
     example = torch.zeros(min(batch, 2), min(chunk, 3), dtype=torch.int32)
     lengths = [torch.ones(len(example), dtype=torch.int32) for _ in range(3)]
-    by_token, image = by_sequence | {1: dims["tokens"]}, image_examples(source.model, example) if source.images else {}
+    by_token = by_sequence | {1: dims["tokens"]}
+    image = image_examples(source.model, source.images, example) if source.has_tower else {}
     image_shapes = {name: by_token if each.ndim > 1 else by_sequence for name, each in image.items()}
     with tracing(source.model, refusal):
-        step = Step(source.model, source.context, source.tapped_layers)
+        step = Step(source.model, source.context, source.tapped_layers, source.images)
         with step.hooks.installed():
             program = export(step, (example, *lengths, image), {}, [by_token, *[by_sequence] * 3, image_shapes])
         program = decomposed(program)

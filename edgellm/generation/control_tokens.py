@@ -40,10 +40,10 @@ class EscapingTokenizer:
 
     def escape(self, value: Any) -> Any:
         """A copy of a string, or of dicts and lists of them."""
-        return _map_text(value, partial(self._unsafe.sub, lambda found: f"{self._escape}{ord(found[0]):07}"))
+        return map_text(value, partial(self._unsafe.sub, lambda found: f"{self._escape}{ord(found[0]):07}"))
 
     def unescape(self, value: Any) -> Any:
-        return _map_text(value, partial(self._escaped.sub, lambda found: chr(int(found[1]))))
+        return map_text(value, partial(self._escaped.sub, lambda found: chr(int(found[1]))))
 
     def apply_chat_template(self, *arguments: Any, **variables: Any) -> Any:
         try:
@@ -111,11 +111,11 @@ def keep_as_text(tokenizer: Any) -> Any:
     return tokenizer
 
 
-def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, Mapping):
-        return {_map_text(key, change): _map_text(item, change) for key, item in value.items()}
+        return {map_text(key, change): map_text(item, change) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        items = [_map_text(item, change) for item in value]
+        items = [map_text(item, change) for item in value]
         return items if isinstance(value, list) else tuple(items)
     return change(value) if isinstance(value, str) else value
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from array import array
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,7 @@ class Conditioning:
 
     namespace: Hashable = None  # requests share state only if theirs are equal
     row_inputs: Mapping[str, int] = {}  # by name, for the programs' inputs that hold an int32 for each row
+    blocks: Sequence[range] = ()  # of tokens that see each other, and so must share a prefill chunk
 
     def keys(self, prompt: list[int]) -> list[int]:
         """A number for each token of the prompt. Prompts share state as far as theirs are equal."""

@@ -14,7 +14,7 @@ from edgellm.generation.drafting.policy import DraftPolicy
 from edgellm.generation.prefixes import place
 from edgellm.generation.request import Request
 from edgellm.generation.slots import Slot
-from edgellm.generation.steps import Admit, Decode, Prefill, Step, fit_chunk
+from edgellm.generation.steps import Admit, Decode, Prefill, Step, fit_blocks
 from edgellm.generation.traits import Traits
 from edgellm.ir.sizes import ceil_div
 from edgellm.runtime.sampling import NOT_FINITE, Pick
@@ -188,7 +188,8 @@ class Scheduler:
         """None if it would have to be cut to fit what others have left of the budget."""
         traits, slot, points = self.traits, self.running[request], self._prefilling[request]
         start, goal = len(slot.keys), min([len(request.tokens), *points.values()])
-        length, padded = fit_chunk(start, goal - start, traits.chunk, traits.context, traits.stepwise)
+        blocks = request.conditioning.blocks
+        length, padded = fit_blocks(blocks, start, goal - start, traits.chunk, traits.context, traits.stepwise)
         if length > budget:
             return None
         end = start + length

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgellm.generation.runner import Runner
-from edgellm.generation.steps import Admit, Prefill, fit_chunk
+from edgellm.generation.steps import Admit, Prefill, fit_blocks
 from edgellm.passes.specialise import batch_bucket
 from edgellm.runtime.machine import Observer
 
@@ -37,9 +37,11 @@ def score(
 
 
 def _prefill(runner: Runner, admitted: Admit, length: int, observe: Observer | None) -> list[NDArray[Any]]:
-    parts, traits = [], runner.traits
-    for start in range(0, length, traits.chunk):
-        count, padded = fit_chunk(start, length - start, traits.chunk, traits.context)
+    parts, traits, start, count = [], runner.traits, 0, 0
+    while (start := start + count) < length:
+        count, padded = fit_blocks(
+            admitted.request.conditioning.blocks, start, length - start, traits.chunk, traits.context
+        )
         chunk = Prefill(admitted.request, admitted.slot, start, start + count, padded)
         runner.run_chunk(chunk, length, observe and partial(_observe_real_rows, observe, count))
         for first in range(0, count, runner.scored_rows):

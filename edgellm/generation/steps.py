@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgellm.generation.request import Request
@@ -54,6 +55,18 @@ Step = Admit | Prefill | Decode
 def padded_length(tokens: int) -> int:
     """Prefill runs at few lengths, since each needs its own CUDA graph and, on TensorRT-RTX, its own kernels."""
     return round_up(tokens, SHORTEST_PREFILL if tokens <= 32 else 64 if tokens <= 256 else 128)
+
+
+def fit_blocks(
+    blocks: Sequence[range], start: int, wanted: int, chunk: int, context: int, stepwise: int = 0
+) -> tuple[int, int]:
+    """As `fit_chunk`, but the prefill does not end inside one of `blocks`, none of which is longer than a chunk."""
+    count, padded = fit_chunk(start, wanted, chunk, context, stepwise)
+    if (cut := next((block for block in blocks if start + count in block[1:]), None)) is None:
+        return count, padded
+    if cut.start > start:
+        return fit_blocks(blocks, start, cut.start - start, chunk, context, stepwise)
+    return cut.stop - start, min(padded_length(cut.stop - start), chunk, context - start)
 
 
 def fit_chunk(start: int, wanted: int, chunk: int, context: int, stepwise: int = 0) -> tuple[int, int]:

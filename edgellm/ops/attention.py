@@ -21,7 +21,16 @@ from edgellm.ops.record import FusedOp, define
 
 
 def type_rule(
-    q: T, k: T, v: T, past: T, sinks: T | None, *, window: int, chunk: int, causal: bool = True, **scores: float
+    q: T,
+    k: T,
+    v: T,
+    past: T,
+    sinks: T | None,
+    *within: T,
+    window: int,
+    chunk: int,
+    causal: bool = True,
+    **scores: float,
 ) -> T:
     require(causal or not (window or chunk), "a window must be causal")
     require_per_sequence(past, q.shape[0])
@@ -34,7 +43,7 @@ def reference(
     v: Tensor,
     past: Tensor,
     sinks: Tensor | None,
-    *,
+    *within: Tensor,
     window: int,
     chunk: int,
     causal: bool = True,
@@ -42,7 +51,7 @@ def reference(
 ) -> Tensor:
     """`sdpa` over updated caches, under `causal_mask`. If not `causal`, every token sees the first `past` keys."""
     if causal:
-        mask = causal_mask.reference(past, tokens=q.shape[1], capacity=k.shape[2], window=window, chunk=chunk)
+        mask = causal_mask.reference(past, *within, tokens=q.shape[1], capacity=k.shape[2], window=window, chunk=chunk)
     else:
         mask = torch.arange(k.shape[2]) < past[:, None, None, None]
     written = int(past.max()) + q.shape[1] * causal
@@ -56,14 +65,16 @@ def plain_form(
     v: Value,
     past: Value,
     sinks: Value | None,
-    *,
+    *within: Value,
     window: int,
     chunk: int,
     causal: bool = True,
     **rest: Any,
 ) -> Value:
     if causal:
-        mask = causal_mask.plain_form(b, past, tokens=q.shape[1], capacity=k.dim(2), window=window, chunk=chunk)
+        mask = causal_mask.plain_form(
+            b, past, *within, tokens=q.shape[1], capacity=k.dim(2), window=window, chunk=chunk
+        )
     else:
         mask = length_mask(b, past, k.shape[2])
     return sdpa.plain_form(b, q, k, v, mask, sinks, **rest)
@@ -76,7 +87,7 @@ def length_mask(b: Builder, lengths: Value, keys: Size) -> Value:
 
 def match_kernel(end: Node, scope: Scope) -> list[Fusion]:
     node, gate = _gated(end, scope) or (end, None)
-    if node.op != "attention":
+    if node.op != "attention" or has_blocks(node):
         return []
     q, (keys, key_factor), (values, value_factor) = node[0], _stored(node[1]), _stored(node[2])
     gate, gate_view = locate(gate, q.dim(2), node.output.dim(3)) if gate else (None, View())
@@ -99,6 +110,11 @@ def match_kernel(end: Node, scope: Scope) -> list[Fusion]:
         work = replace(work, parts=[Heads(), *work.parts[1:]])
         operands, outputs = [None, *operands[1:], None], outputs[1:]
     return [attention, Fusion(node, operands, outputs, rope_launch(q, work, keys))]
+
+
+def has_blocks(node: Node) -> bool:
+    """Whether it has `causal_mask`'s mask among the new tokens, which the kernel does not take."""
+    return node.op == "attention" and len(node.operands) > 5
 
 
 def _gated(node: Node, scope: Scope) -> tuple[Node, Value] | None:

@@ -64,7 +64,7 @@ def _cached(b: Rewriter, node: Node) -> Value | None:
     if keys.shape[1] != values.shape[1]:
         keys, values = node[1], node[2]
     limits = {name: mask.attrs[name] for name in ("window", "chunk")}
-    return b.op("attention", q, keys, values, mask[0], node.operands[4], **limits, **node.attrs)
+    return b.op("attention", q, keys, values, mask[0], node.operands[4], *mask.inputs[1:], **limits, **node.attrs)
 
 
 def _causal_mask(mask: Value | None) -> Node | None:

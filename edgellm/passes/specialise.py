@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from edgellm.ir import Builder, Graph, Module, Node, Range, Value
 from edgellm.ir.rewrite import Rewriter, copy_nodes, rewrite
+from edgellm.ops.attention import has_blocks
 from edgellm.passes.rounds import adapt_to_rounds, draft_batch, reads_hidden, round_shapes, round_suffix
 
 SCORED_TOKENS = 64  # rows of logits that `logits` computes at a time
@@ -93,7 +94,14 @@ def with_sizes(graph: Graph, name: str, sizes: Mapping[str, int]) -> Graph:
     ranges: dict[str, Range] = {symbol: bounds for symbol, bounds in graph.ranges.items() if symbol not in sizes}
     copy = Graph(name, inputs, builder.nodes, [values[value] for value in graph.outputs], ranges, graph.role)
     rewrite(copy, _drop_trivial)
+    rewrite(copy, _drop_blocks)
     return copy
+
+
+def _drop_blocks(b: Rewriter, node: Node) -> Value | None:
+    """Only prefill takes tokens that see each other. A step of a fixed length is causal, and so has a kernel."""
+    fixed = has_blocks(node) and isinstance(node[0].shape[1], int)
+    return b.op("attention", *node.operands[:5], **node.attrs) if fixed else None
 
 
 def _drop_trivial(b: Rewriter, node: Node) -> Value | None:

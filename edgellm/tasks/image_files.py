@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import math
 import os
 import re
 from pathlib import Path
@@ -12,12 +13,14 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from edgellm.base.options import MAX_ASPECT
 from edgellm.base.paths import user_path
 from edgellm.errors import EdgeLLMError, first_line
 
+MAX_PIXELS = 2**26  # past this, an image is reduced by a whole factor as it is read
+_STRIP = 128  # rows
 _WAYS = "Give a path, a PIL image, an array, a file's bytes or a data: URL."
 
 
@@ -69,12 +72,21 @@ def _rgb(image: Image.Image) -> Image.Image:
             f"it is {image.width:,} by {image.height:,} pixels. Crop or pad it, so that no side is 0 or over "
             f"{MAX_ASPECT} times the other."
         )
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     if image.mode[0] in "IF":  # `convert` would clip these to white
         image = Image.fromarray(_eight_bits(np.asarray(image)))
-    if image.has_transparency_data:  # the colour under a clear pixel is arbitrary, and often that of the drawing
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    # A strip at a time, so that only the decoded image is ever held at its full size.
+    factor = math.ceil(math.sqrt(image.width * image.height / MAX_PIXELS))
+    flat = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
+    for top in range(0, image.height, step := _STRIP * factor):
+        strip = image.crop((0, top, image.width, min(top + step, image.height)))
+        if strip.has_transparency_data:  # the colour under a clear pixel is arbitrary, and often that of the drawing
+            strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
+        flat.paste(strip.convert("RGB").reduce(factor), (0, top // factor))
+    flat.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(flat, in_place=True)
+    return flat
 
 
 def _channels_last(array: NDArray[Any]) -> NDArray[Any]:

@@ -1,52 +1,42 @@
-"""Chat messages with images, to tokens and their positions on three axes."""
+"""Chat messages with images, to tokens and the parts that the tower encodes."""
 
 from __future__ import annotations
 
 import logging
-import math
 import os
-import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image
 
+from edgellm.bundle.migrations import migrate_images
 from edgellm.errors import ContextLengthError, EdgeLLMError
-from edgellm.generation.chat_template import TemplateKwargs, chat_text
+from edgellm.generation.chat_template import TemplateKwargs
+from edgellm.generation.image_layout import rope_shift
+from edgellm.generation.image_processor import RAW_PIXELS, Processed, Processor, image_processor
 from edgellm.generation.prompts import check_text, needs_tokenizer
 from edgellm.tasks.image_files import read_image
-from edgellm.tasks.patches import Settings, fitted_size, grid_of, stock_size
+from edgellm.tasks.patches import fitted_size, grids_of, patch_parts
+from edgellm.tasks.tiles import Settings, mosaic_parts, tile_parts
+from edgellm.tasks.tower import ImagePrompt, Part
 
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _IMAGE_KEYS = ("image", "image_url", "path", "url", "base64")
 _OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
 
 
-@dataclass(frozen=True)
-class Placed:
-    """An image, resized for the tower, that stands for the tokens from the place `start` up to `end`."""
-
-    image: Image.Image
-    start: int
-    end: int
-
-
-@dataclass(frozen=True)
-class ImagePrompt:
-    tokens: list[int]
-    images: list[Placed]
-    shift: NDArray[np.int32]  # [tokens, 3]: each token's time, row and column, less its place
-    text_shift: int  # that of every token after the last image
-    settings: Settings
-
-
 def has_media(prompt: Any) -> bool:
     """Whether `prompt` is messages with an image, a video or a sound, which a chat template might drop in silence."""
     messages = prompt if isinstance(prompt, list | tuple) and needs_tokenizer(prompt) else ()
     return any(_is_image(part) or _other_medium(part) for message in messages for part in _parts(message))
+
+
+def is_bare(prompt: Any, tokenizer: Any) -> bool:
+    """Whether `prompt` has an image for a model with no chat template, whose processor then frames the text."""
+    return has_media(prompt) and tokenizer is not None and not tokenizer.chat_template
 
 
 def image_parts(messages: Sequence[Any]) -> list[Any]:
@@ -59,75 +49,110 @@ def encode_images(
     """For messages that `has_media`. `settings` is the manifest's task."""
     bare = [_without_images(message) for message in messages]
     if "image_token" not in settings:
+        way_out = "If its checkpoint has one, compile it with vision=True (--vision)."
         raise EdgeLLMError(
-            "The prompt holds an image, and this model was compiled with no vision tower. If its checkpoint has one, "
-            "compile it with vision=True (--vision)."
+            "The prompt holds an image, and this model was compiled with no vision tower. "
+            + settings.get("no_tower", way_out)
         )
-    if tokenizer is None or not tokenizer.chat_template:
-        raise EdgeLLMError("This model came with no tokenizer or no chat template, so it cannot take messages.")
-    sources = [_source(part) for part in image_parts(messages)]
-    tokens = _render(bare, tokenizer, settings["image_token"], context, chat_template_kwargs)
-    if (count := tokens.count(settings["image_token"])) != len(sources):
+    if tokenizer is None:
+        raise EdgeLLMError("This model came with no tokenizer, so it cannot take messages.")
+    sources, settings = [_source(part) for part in image_parts(messages)], migrate_images(settings)
+    processor = Processor(settings["processor"], tokenizer, settings["image_token"])
+    text = processor.render(bare, chat_template_kwargs)
+    check_text(processor.plain(text), tokenizer, context)
+    if len(sources) not in (counts := [text.count(each) for each in processor.placeholders] or [len(sources)]):
         raise EdgeLLMError(
-            f"The messages hold {len(sources)} image(s), but the model's chat template left room for {count}. "
+            f"The messages hold {len(sources)} image(s), but the model's chat template left room for {max(counts)}. "
             "Put images in user messages, and check that the checkpoint has its makers' chat template."
         )
-    images, length = [], len(tokens)
+    images, changes = _read(sources, processor, settings, context)
+    processed = processor(text, images, **changes)
+    _check_length(len(processed.tokens), _name(sources[-1], len(sources)), context)
+    return _prompt(processed, images, settings)
+
+
+def sample_parts(settings: Settings, tokenizer: Any) -> tuple[dict[str, Any], list[Part]]:
+    """For checks: the stock model's inputs for an image with detail everywhere, and the same as the tower's parts."""
+    settings = migrate_images(settings)
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 36, 3), np.uint8))
+    if "max_tokens" in settings:
+        image = image.resize(fitted_size(image.size, {**settings, "max_tokens": min(settings["max_tokens"], 54)}))
+    if settings["layout"] == "patches":  # which may have come with no tokenizer
+        cut, changes = image_processor(settings["processor"]), RAW_PIXELS if settings.get("raw_pixels") else {}
+        stock, processed = (Processed([], dict(cut([image], do_resize=False, **each))) for each in ({}, changes))
+    else:
+        stock = processed = Processor(settings["processor"], tokenizer).alone([image])
+    return {name: stock.array(name) for name in settings["arrays"]}, _cut(processed, [image], settings)
+
+
+def _read(
+    sources: Sequence[Any], processor: Processor, settings: Settings, context: int
+) -> tuple[list[Image.Image], dict[str, Any]]:
+    """The images, and any change to the processor's settings. It stops soon after the context is full."""
+    images, length, changes = [], 0, dict[str, Any](RAW_PIXELS if settings.get("raw_pixels") else {})
+    bounds = settings["processor"]["image_settings"].get("size") or {}
     for number, source in enumerate(sources, 1):
-        images.append(_fitted(source, _name(source, number), settings))
-        if (length := length + math.prod(grid_of(images[-1], settings)) - 1) > context:
-            raise ContextLengthError(
-                f"With {_name(source, number)} the prompt has {length:,} tokens, and the model was compiled for "
-                f"{context:,}. Give fewer or smaller images, or compile with a larger max_context or a smaller "
-                "max_image_tokens."
-            )
-    return _expand(tokens, images, settings)
+        image = read_image(source, name := _name(source, number))
+        if "max_tokens" in settings:
+            if (tokens := _count(image, processor, settings)) > settings["max_tokens"]:
+                image = image.resize(fitted_size(image.size, settings), processor.image_processor.resample)
+                tokens = image.width * image.height // (settings["patch_size"] * settings["merge_size"]) ** 2
+                message = "Scaled %s to %d by %d pixels, since this model was compiled with max_image_tokens=%d."
+                logging.getLogger("edgellm").warning(message, name, *image.size, settings["max_tokens"])
+                if image.width * image.height < (bounds.get("shortest_edge") or 0):  # or it would be scaled up again
+                    bounds = changes["size"] = {**bounds, "shortest_edge": image.width * image.height}
+            length += tokens
+        images.append(image)
+        if "max_tokens" not in settings and 4 <= number < len(sources) and number.bit_count() == 1:
+            length = processor.alone(images).tokens.count(settings["image_token"])
+        _check_length(length, name, context)
+    return images, changes
 
 
-def _fitted(source: Any, name: str, settings: Settings) -> Image.Image:
-    image = read_image(source, name)
-    if (size := fitted_size(image.size, settings)) != stock_size(image.size, settings, settings["checkpoint_pixels"]):
-        message = "Scaled %s to %d by %d pixels, since this model was compiled with max_image_tokens=%d."
-        logging.getLogger("edgellm").warning(message, name, *size, settings["max_tokens"])
-    return image.resize(size, settings["resample"])
+def _count(image: Image.Image, processor: Processor, settings: Settings) -> int:
+    """The tokens that the processor would make of it."""
+    if settings["layout"] == "patches":
+        with suppress(AttributeError, TypeError, ValueError):  # without this shortcut, the whole processor tells
+            patches = processor.image_processor.get_number_of_image_patches(image.height, image.width, {})
+            return int(patches // settings["merge_size"] ** 2)
+    return processor.alone([image]).tokens.count(settings["image_token"])
 
 
-def _expand(short: list[int], images: list[Image.Image], settings: Settings) -> ImagePrompt:
-    """An image is one moment, whose rows and columns count from where it starts. Text goes on past the longer side."""
-    tokens: list[int] = []
-    placed: list[Placed] = []
-    positions: list[Sequence[int]] = []
-    now = 0
-    for token in short:
-        rows = columns = 1
-        if token == settings["image_token"]:
-            rows, columns = grid_of(image := images[len(placed)], settings)
-            placed.append(Placed(image, len(tokens), len(tokens) + rows * columns))
-        tokens += [token] * (rows * columns)
-        positions += [(now, now + row, now + column) for row in range(rows) for column in range(columns)]
-        now += max(rows, columns)
-    shift = np.array(positions) - np.arange(len(tokens))[:, None]
-    return ImagePrompt(tokens, placed, shift.astype(np.int32), now - len(tokens), settings)
+def _check_length(length: int, name: str, context: int) -> None:
+    if length > context:
+        raise ContextLengthError(
+            f"With {name} the prompt has at least {length:,} tokens, and the model was compiled for {context:,}. Give "
+            "fewer or smaller images, or compile with a larger max_context."
+        )
 
 
-def _render(
-    messages: list[Any], tokenizer: Any, image_token: int, context: int, chat_template_kwargs: TemplateKwargs
-) -> list[int]:
-    """Where a message spells the image token, the text is tokenized in two pieces, and so stays text."""
-    if not (spelling := tokenizer.convert_ids_to_tokens(image_token)):
-        raise EdgeLLMError(f"The tokenizer lacks the image token {image_token}. Use the one that came with the model.")
-    cut = uuid.uuid4().hex
-    text = chat_text(_replace(messages, spelling, spelling[0] + cut + spelling[1:]), tokenizer, chat_template_kwargs)
-    check_text(text.replace(cut, ""), tokenizer, context)
-    return [token for piece in text.split(cut) for token in tokenizer.encode(piece, add_special_tokens=False)]
+def _cut(processed: Processed, images: Sequence[Image.Image], settings: Settings) -> list[Part]:
+    if "max_tokens" in settings:
+        return patch_parts(processed, images, settings)
+    return (mosaic_parts if settings["layout"] == "mosaic" else tile_parts)(processed, settings)
 
 
-def _replace(value: Any, old: str, new: str) -> Any:
-    if isinstance(value, Mapping):
-        return {_replace(key, old, new): _replace(item, old, new) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_replace(item, old, new) for item in value]
-    return value.replace(old, new) if isinstance(value, str) else value
+def _prompt(processed: Processed, images: Sequence[Image.Image], settings: Settings) -> ImagePrompt:
+    tokens, parts = processed.tokens, _cut(processed, images, settings)
+    pictured = np.equal(tokens, settings["image_token"])
+    found, edges = np.flatnonzero(pictured), [0, *accumulate(part.length for part in parts)]
+    if len(found) != edges[-1]:
+        raise EdgeLLMError(
+            f"The prompt has {len(found):,} image tokens, and its images have {edges[-1]:,} rows. Check that the "
+            "checkpoint has its makers' tokenizer and processor."
+        )
+    places = [found[start:stop] for start, stop in pairwise(edges)]
+    by_token = {f"image_{name}": processed.by_token(name) for name in settings["by_token"]}
+    blocks = []
+    for name in settings.get("block_types", ()):  # a run of one type that holds an image
+        stops = accumulate((len(list(run)) for _, run in groupby(by_token[name])), initial=0)
+        blocks += [range(start, stop) for start, stop in pairwise(stops) if pictured[start:stop].any()]
+    last = [found[-1], *(block[-1] for block in blocks), *(n for x in by_token.values() for n in x.nonzero()[0][-1:])]
+    text_shift = 0
+    if settings["multimodal_rope"]:
+        grids = [(own[0], *grid) for own, grid in zip(places, grids_of(processed, settings), strict=True)]
+        by_token["image_shift"], text_shift = rope_shift(len(tokens), grids)
+    return ImagePrompt(tokens, parts, places, by_token, text_shift, blocks, int(max(last)) + 1)
 
 
 def _parts(message: Any) -> Sequence[Any]:

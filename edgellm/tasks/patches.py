@@ -1,55 +1,67 @@
-"""Cuts an image into the inputs of a vision tower, which `frontend/families/vision.py` describes."""
+"""The parts of a prompt's images, for a tower that takes any number of patches.
+
+`frontend/families/vision/tower.py` describes that tower's inputs.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-Settings = Mapping[str, Any]  # as `frontend/checkpoint/vision_settings.py` makes them
-
-
-def stock_size(size: tuple[int, int], settings: Settings, max_pixels: int) -> tuple[int, int]:
-    """What the stock processor makes of a width and a height: whole tokens, in as near the same shape as may be."""
-    side, area, min_pixels = _token_side(settings), math.prod(size), min(settings["min_pixels"], max_pixels)
-    counts = [round(length / side) for length in size]
-    if (pixels := math.prod(counts) * side**2) > max_pixels:
-        shrink = math.sqrt(area / max_pixels)
-        counts = [max(1, math.floor(length / shrink / side)) for length in size]
-    elif pixels < min_pixels:
-        grow = math.sqrt(min_pixels / area)
-        counts = [math.ceil(length * grow / side) for length in size]
-    return counts[0] * side, counts[1] * side
+from edgellm.errors import EdgeLLMError
+from edgellm.generation.image_processor import Processed
+from edgellm.runtime.machine import Machine
+from edgellm.tasks.tiles import Settings
+from edgellm.tasks.tower import Part, digest_of, run_tower
 
 
 def fitted_size(size: tuple[int, int], settings: Settings) -> tuple[int, int]:
-    """`stock_size`, within the tower's limit."""
+    """The most whole tokens that the tower takes, in as near the same shape as may be."""
     side, most = _token_side(settings), settings["max_tokens"]
-    counts = [length // side for length in stock_size(size, settings, settings["max_pixels"])]
-    # Rounding a side up can pass the limit. The stock processor lets it, but the tower is compiled for no more.
-    short, long = sorted((0, 1), key=counts.__getitem__)
-    counts[short] = min(counts[short], most)
-    counts[long] = min(counts[long], most // counts[short])
-    return counts[0] * side, counts[1] * side
+    shrink = math.sqrt(math.prod(size) / (most * side**2))
+    counts = [max(1, math.floor(length / shrink / side)) for length in size]
+    return min(counts[0], most) * side, min(counts[1], most) * side
 
 
-def grid_of(image: Image.Image, settings: Settings) -> tuple[int, int]:
-    """The rows and columns of tokens in a fitted image."""
-    return image.height // _token_side(settings), image.width // _token_side(settings)
+def grids_of(processed: Processed, settings: Settings) -> list[tuple[int, int]]:
+    """The rows and columns of tokens in each image."""
+    if settings["layout"] == "pixels":
+        grids, rests = np.divmod(processed.array("image_sizes"), _token_side(settings))
+        if rests.any():
+            raise EdgeLLMError("The processor did not scale an image to whole tokens. Check its patch_size.")
+        return list(map(tuple, grids.tolist()))
+    return list(map(tuple, (processed.array("image_grid_thw")[:, 1:] // settings["merge_size"]).tolist()))
 
 
-def tower_inputs(image: Image.Image, settings: Settings) -> tuple[dict[str, NDArray[Any]], dict[str, int]]:
-    """The inputs for a fitted image, and their sizes. The tower's first rows are then the image's."""
-    (rows, columns), merge = grid_of(image, settings), settings["merge_size"]
+def patch_parts(processed: Processed, images: Sequence[Image.Image], settings: Settings) -> list[Part]:
+    pixels, merge, size = processed.array("pixel_values"), settings["merge_size"], settings["patch_size"]
+    parts, start = [], 0
+    for n, (rows, columns) in enumerate(grids_of(processed, settings)):
+        if (tokens := rows * columns) > settings["max_tokens"]:
+            raise EdgeLLMError(f"The processor made {tokens:,} tokens of an image, past max_image_tokens. Crop it.")
+        if settings["layout"] == "pixels":
+            own = pixels[n, :, : rows * merge * size, : columns * merge * size]
+            own = own.reshape(3, rows, merge, size, columns, merge, size).transpose(1, 4, 2, 5, 0, 3, 6)
+        else:
+            own = pixels[start : (start := start + tokens * merge**2)]
+        digest = digest_of(np.asarray(images[n]), np.array([rows, columns]))
+        parts.append(Part(digest, tokens, partial(_encode, own, rows, columns, settings)))
+    return parts
+
+
+def _encode(patches: NDArray[Any], rows: int, columns: int, settings: Settings, machine: Machine) -> NDArray[Any]:
+    merge = settings["merge_size"]
     row, column, inner_row, inner_column = np.indices((rows, columns, merge, merge)).reshape(4, rows * columns, -1)
     positions = np.stack([row * merge + inner_row, column * merge + inner_column], -1)
     tokens = _bucket(rows * columns, settings["max_tokens"])
-    by_token = {"patches": _patches(image, settings), "patch_positions": positions}
-    inputs: dict[str, NDArray[Any]] = {"patch_count": np.array([row.size], np.int32)}
+    by_token = {"patches": patches.reshape(rows * columns, merge**2, -1), "patch_positions": positions}
+    inputs = {"patch_count": np.array([row.size]), "patch_grid": np.array([[1, rows * merge, columns * merge]])}
     sizes = {"image_tokens": tokens}
     if side := settings["window_side"]:
         members, lengths, by_token["window_slots"] = _windows(row // side * -(-columns // side) + column // side, side)
@@ -59,19 +71,8 @@ def tower_inputs(image: Image.Image, settings: Settings) -> tuple[dict[str, NDAr
         inputs |= {"window_patches": _padded(members, windows), "window_lengths": _padded(lengths, windows).clip(1)}
     if side := settings["table_side"]:
         by_token["taps"], by_token["tap_weights"] = _taps(positions, side)
-    return inputs | {name: _padded(array, tokens) for name, array in by_token.items()}, sizes
-
-
-def stock_inputs(image: Image.Image, settings: Settings) -> tuple[NDArray[Any], NDArray[Any]]:
-    """What the stock tower takes for a fitted image: its patches, and their number in time, height and width."""
-    patches, size = _patches(image, settings), settings["patch_size"]
-    return patches.reshape(-1, patches.shape[2]), np.array([[1, image.height // size, image.width // size]])
-
-
-def sample_image(settings: Settings) -> Image.Image:
-    """A fitted image for checks, with detail everywhere and windows of several sizes."""
-    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 36, 3), np.uint8))
-    return noise.resize(fitted_size((9 * _token_side(settings), 6 * _token_side(settings)), settings))
+    inputs |= {name: _padded(array, tokens) for name, array in by_token.items()}
+    return run_tower(machine, inputs, sizes, rows * columns)
 
 
 def _bucket(tokens: int, most: int) -> int:
@@ -82,18 +83,6 @@ def _bucket(tokens: int, most: int) -> int:
 
 def _token_side(settings: Settings) -> int:
     return int(settings["patch_size"] * settings["merge_size"])
-
-
-def _patches(image: Image.Image, settings: Settings) -> NDArray[np.float32]:
-    """A patch's values go by channel, frame, row and column. A still image is each of the frames."""
-    (rows, columns), merge, size = grid_of(image, settings), settings["merge_size"], settings["patch_size"]
-    cut = np.asarray(image).reshape(rows, merge, size, columns, merge, size, 3).transpose(6, 0, 3, 1, 4, 2, 5)
-    levels = (np.arange(256) * settings["rescale"]).astype(np.float32)
-    patches = np.empty((rows * columns, merge**2, 3, settings["temporal_patch_size"], size**2), np.float32)
-    for channel, (pixels, mean, std) in enumerate(zip(cut, settings["mean"], settings["std"], strict=True)):
-        values = (levels - np.float32(mean)) / np.float32(std)
-        patches[:, :, channel] = values.take(pixels.reshape(rows * columns, merge**2, 1, -1))
-    return patches.reshape(rows * columns, merge**2, -1)
 
 
 def _windows(window: NDArray[Any], side: int) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:

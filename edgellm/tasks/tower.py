@@ -1,8 +1,9 @@
 """What images add to a prompt, as the inputs of the decoder's steps, and the vision tower that computes it.
 
-image_end[B]             the place after the last image. The next two are read only before it
+image_end[B]             the place after the last image. The inputs for each token are read only before it
 image_rows[B, S, width]  what stands for the embedding of each image token
-image_shift[B, S, 3]     each token's time, row and column, less its place
+image_NAME[B, S]         what the processor gives for each token, such as its type
+image_shift[B, S, 3]     with multimodal RoPE, each token's time, row and column, less its place
 image_text_shift[B]      the one shift of every token from `image_end` on
 
 A decode step is past `image_end`, so none of them changes between tokens, and an image token that the model generates
@@ -12,62 +13,108 @@ is a token like any other.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
 
 from edgellm.generation.request import Conditioning
 from edgellm.runtime.machine import Machine
-from edgellm.tasks.images import ImagePrompt, Placed
-from edgellm.tasks.patches import Settings, grid_of, tower_inputs
+
+KEPT_BYTES = 2**26  # of the rows of recent images: seven of a megapixel, for a model of 7B
+
+
+@dataclass(frozen=True)
+class Part:
+    """An image or a tile, which the tower encodes on its own."""
+
+    digest: bytes
+    length: int  # its rows
+    encode: Callable[[Machine], NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class ImagePrompt:
+    tokens: list[int]
+    parts: Sequence[Part]
+    places: Sequence[NDArray[Any]]  # of each part's rows
+    by_token: Mapping[str, NDArray[np.int32]] = field(default_factory=dict)  # by the name of the decoder's input
+    text_shift: int = 0
+    blocks: Sequence[range] = ()  # of tokens that see each other
+    end: int = 0
+
+
+class RecentRows:
+    """The rows of the parts that were encoded last. Only the thread that runs the steps may use it."""
+
+    def __init__(self) -> None:
+        self._rows: dict[bytes, NDArray[Any]] = {}
+
+    def get(self, part: Part, machine: Machine) -> NDArray[Any]:
+        rows = self._rows.pop(part.digest, None)
+        self._rows[part.digest] = rows = part.encode(machine) if rows is None else rows
+        while sum(each.nbytes for each in self._rows.values()) > KEPT_BYTES:
+            del self._rows[next(iter(self._rows))]
+        return rows
 
 
 class ImageConditioning(Conditioning):
-    """The tower runs when prefill reaches an image, so not at all for one that a reused prefix covers."""
+    """The tower runs when prefill reaches a part, so not at all for one that a reused prefix covers."""
 
-    def __init__(self, prompt: ImagePrompt) -> None:
-        self.prompt, self.end = prompt, prompt.images[-1].end
-        self.row_inputs = {"image_end": self.end, "image_text_shift": prompt.text_shift}
-        self._rows: dict[int, NDArray[Any]] = {}  # of the images in the last chunk, by their start
+    def __init__(self, prompt: ImagePrompt, recent: RecentRows | None = None) -> None:
+        self.prompt, self.blocks, self.recent = prompt, prompt.blocks, recent or RecentRows()
+        self.row_inputs = {"image_end": prompt.end, "image_text_shift": prompt.text_shift}
+        self._rows: dict[int, NDArray[Any]] = {}  # of the parts in the last chunk, by their number
 
     def keys(self, prompt: list[int]) -> list[int]:
-        """An image's tokens become a negative hash of its pixels, so that equal ids do not pass for equal images."""
-        keys = list(prompt)
-        for placed in self.prompt.images:
-            digest = hashlib.sha256(repr(placed.image.size).encode() + placed.image.tobytes()).digest()
-            keys[placed.start : placed.end] = [-2 - int.from_bytes(digest[:8], "little") // 4] * (
-                placed.end - placed.start
-            )
-        return keys
+        """An image's tokens become a negative hash of its pixels, so that equal ids do not pass for equal images.
+
+        Each token of a block depends on all of it, and so takes a hash of the whole.
+        """
+        keys = np.array(prompt, np.int64)
+        for part, places in zip(self.prompt.parts, self.prompt.places, strict=True):
+            keys[places] = _key(part.digest)
+        for block in self.blocks:
+            keys[block.start : block.stop] = _key(digest_of(keys[block.start : block.stop]))
+        return list(keys.tolist())
 
     def chunk_inputs(self, machine: Machine, start: int, length: int) -> Mapping[str, NDArray[Any]]:
-        images = [placed for placed in self.prompt.images if placed.start < start + length and start < placed.end]
-        self._rows = {placed.start: self._rows_of(machine, placed) for placed in images}
-        if start >= self.end:
+        prompt, last = self.prompt, self._rows
+        inside = {n: (start <= places) & (places < start + length) for n, places in enumerate(prompt.places)}
+        numbers = [n for n, mask in inside.items() if mask.any()]
+        self._rows = {n: last[n] if n in last else self.recent.get(prompt.parts[n], machine) for n in numbers}
+        if start >= prompt.end:
             return {}
-        result, places = machine.programs["tower"].outputs[0], np.arange(start, start + length)
-        rows = np.zeros((length, result.dim(1)), result.dtype.numpy)
-        for placed in images:
-            inside = (placed.start <= places) & (places < placed.end)
-            rows[inside] = self._rows[placed.start][places[inside] - placed.start]
-        return {"image_rows": rows, "image_shift": self.prompt.shift[np.minimum(places, self.end - 1)]}
-
-    def _rows_of(self, machine: Machine, placed: Placed) -> NDArray[Any]:
-        known = self._rows.get(placed.start)
-        return run_tower(machine, placed.image, self.prompt.settings) if known is None else known
+        given = next(value for value in machine.programs["prefill"].inputs if value.name == "image_rows")
+        rows = np.zeros((length, given.dim(2)), given.dtype.numpy)
+        for n, own in self._rows.items():
+            rows[prompt.places[n][inside[n]] - start] = own[inside[n]]
+        places = np.minimum(np.arange(start, start + length), prompt.end - 1)
+        return {"image_rows": rows} | {name: values[places] for name, values in prompt.by_token.items()}
 
 
-def run_tower(machine: Machine, image: Image.Image, settings: Settings) -> NDArray[Any]:
-    """A row for each token of a fitted image."""
+def run_tower(machine: Machine, arrays: Mapping[str, NDArray[Any]], sizes: dict[str, int], rows: int) -> NDArray[Any]:
+    """The first `rows` of its result."""
     tower, device, inputs = machine.programs["tower"], machine.device, machine.inputs
-    result, (rows, columns), (arrays, sizes) = tower.outputs[0], grid_of(image, settings), tower_inputs(image, settings)
+    result = tower.outputs[0]
     with device.current():
         if "tower_rows" not in inputs:
             inputs["tower_rows"] = device.allocate(result.type.nbytes(tower.largest))
-        for name in arrays.keys() & inputs.keys():
-            device.upload(inputs[name], arrays[name])
+        for value in (value for value in tower.inputs if value.role == "input"):
+            device.upload(inputs[value.name], np.ascontiguousarray(arrays[value.name], value.dtype.numpy))
         machine.run("tower", sizes, inputs["tower_rows"])
-        return device.download(inputs["tower_rows"], (rows * columns, result.dim(1)), result.dtype.numpy)
+        return device.download(inputs["tower_rows"], (rows, result.dim(1)), result.dtype.numpy)
+
+
+def digest_of(*arrays: NDArray[Any]) -> bytes:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(repr(array.shape).encode())
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.digest()
+
+
+def _key(digest: bytes) -> int:
+    return -2 - int.from_bytes(digest[:8], "little") // 4

@@ -1,7 +1,6 @@
 """The chat and the flags of `edgellm run`, over a model that only records what it is asked."""
 
 import io
-import json
 import sys
 from itertools import pairwise
 from types import SimpleNamespace
@@ -10,9 +9,7 @@ import pytest
 import tiny
 import tiny_vision
 
-from edgellm.base.options import Options
 from edgellm.cli.answer import stats_line
-from edgellm.frontend.checkpoint.vision_settings import image_settings
 from edgellm.generation.prompts import encode
 from edgellm.tasks.generate import Generation, Piece, Stats
 from edgellm.tasks.images import encode_images, has_media
@@ -102,8 +99,7 @@ def test_a_message_that_fits_only_alone_is_answered(chat, model):
 
 
 def test_images_and_template_variables_count_and_outlast_the_first_turn(chat, model, tmp_path):
-    (tmp_path / "preprocessor_config.json").write_text(json.dumps(tiny_vision.PREPROCESSOR))
-    model.manifest.task = image_settings(tiny_vision.config("qwen2.5-vl"), tmp_path, Options(), CONTEXT)
+    model.manifest.task = tiny_vision.settings(tmp_path)
     model.tokenizer = tiny_vision.tokenizer()
     model.tokenizer.chat_template = "{{ opening }}" + tiny_vision.TEMPLATE
     tiny_vision.image(40, 48).save(tmp_path / "a.png")

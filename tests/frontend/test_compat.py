@@ -325,3 +325,17 @@ def test_the_frontend_touches_private_names_only_through_compat():
     found = {name for path in files for name in private_names(path) if name[0] == "_" and name[-1] != "_"}
     allowed = {"_asdict", "_replace", "_codebook"}  # a named tuple's, and a tensor's name in Qwen3-TTS checkpoints
     assert {name for name in found - allowed if not name.startswith("_keys_to_ignore_on_")} == set()
+
+
+def test_processors_are_found_by_name_with_nothing_imported():
+    name = compat.image_processor_name("idefics3").removesuffix("Pil")
+    assert (compat.processor_name("idefics3"), name) == ("Idefics3Processor", "Idefics3ImageProcessor")
+    assert compat.class_path(f"{name}Pil") == f"transformers.models.idefics3.image_processing_pil_idefics3.{name}Pil"
+    assert compat.class_path("NoSuchProcessor") is None
+
+
+def test_a_modelling_files_checks_can_be_left_out():
+    with compat.without_checks([modeling_qwen3_5]):
+        modeling_qwen3_5.torch_compilable_check(False, "unmet")
+    with pytest.raises(ValueError, match="unmet"):
+        modeling_qwen3_5.torch_compilable_check(False, "unmet")

@@ -42,11 +42,11 @@ def test_a_huge_prompt_is_refused_from_its_start(raw, monkeypatch):
     assert sum(lengths) < 100_000
 
 
-def test_a_huge_prompt_with_an_image_is_refused_from_its_start(monkeypatch):
+def test_a_huge_prompt_with_an_image_is_refused_from_its_start(monkeypatch, tmp_path):
     lengths = count_characters(tokenizer := tiny_vision.tokenizer(), monkeypatch)
     messages = [{"role": "user", "content": [{"type": "image", "image": "a.png"}, "word " * 2_000_000]}]
     with pytest.raises(ContextLengthError, match="compiled for 4,096"):
-        encode_images(messages, tokenizer, {"image_token": tokenizer.convert_tokens_to_ids("<|image_pad|>")}, 4096)
+        encode_images(messages, tokenizer, tiny_vision.settings(tmp_path), 4096)
     assert sum(lengths) < 100_000
 
 

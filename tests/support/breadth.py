@@ -1,7 +1,9 @@
-"""Compiles a tiny checkpoint of every language model in transformers, and compares it with PyTorch on text.
+"""Compiles a tiny checkpoint of every language model in transformers, and compares it with PyTorch.
 
-python tests/support/breadth.py [MODEL_TYPE ...] [--kind causal|image-text] [--on reference|emulator|gpu] [--no-builds]
-                                [--jobs N] [--update-docs]
+The kind "image" has the types of "image-text", each with one image and with two. The others are given only text.
+
+python tests/support/breadth.py [MODEL_TYPE ...] [--kind causal|image-text|image] [--on reference|emulator|gpu]
+                                [--no-builds] [--jobs N] [--update-docs]
 """
 
 import argparse
@@ -15,6 +17,7 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+import seeing
 import tiny
 import torch
 import transformers
@@ -34,6 +37,9 @@ KINDS = {  # the class that makes and saves a checkpoint, and the types that it 
     "causal": (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     "image-text": (transformers.AutoModelForImageTextToText, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
 }
+KINDS["image"] = KINDS["image-text"]
+PAGES = {"causal": "models.md", "image-text": "multimodal.md", "image": "vision.md"}
+CHATS = seeing.ONE, seeing.TWO
 MAX_PARAMETERS = 2**27
 
 
@@ -66,31 +72,37 @@ def judge(model_type, on="reference", kind="causal", builds=True):
     building = contextlib.nullcontext() if builds else mock.patch("edgellm.api.pipeline._build")
     with tempfile.TemporaryDirectory() as folder, building:
         try:
-            original = save_tiny(model_type, folder, KINDS[kind][0])
-            expected = [tiny.logits(original, text) for text in TEXTS]
+            if kind == "image":
+                stock = seeing.save(model_type, folder)
+                expected = [seeing.expected(*stock, chat) for chat in CHATS]
+            else:
+                original = save_tiny(model_type, folder, KINDS[kind][0])
+                expected = [tiny.logits(original, text) for text in TEXTS]
         except Exception as error:
             return Result("not built", first_line(error)[:120])
         try:
-            return Result(*_compare(folder, expected, on))
+            return Result(*_compare(folder, expected, on, kind == "image"))
         except UnsupportedError as error:
-            return Result("refused", re.sub(r"^.*? has |\. docs/models.*", "", str(error)))
+            return Result("refused", re.sub(r"^.*? has |\. docs/(models|vision).*", "", str(error)))
         except Exception:
             return Result("crashed", traceback.format_exc(-3))
 
 
-def _compare(folder, expected, on):
+def _compare(folder, expected, on, images):
     how = {"target": "auto" if on == "gpu" else "sm110", "device": "cuda" if on == "gpu" else "cpu"}
     how |= {"dtype": "float32", "max_context": 64, "prefill_chunk": 16, "vision": False}
+    how |= {"max_context": seeing.CONTEXT, "prefill_chunk": 80, "vision": True} if images else {}
     try:
         model = edgellm.compile(folder, max_batch=2, **how)
     except UnsupportedError as error:
         if "max_batch=1" not in str(error):
             raise
         model = edgellm.compile(folder, **how)
-    session = emulated(model).start() if on == "emulator" else model.start()
-    batch = model.manifest.max_batch
-    ours = logits_of(session, TEXTS[:batch], STEPWISE)
-    error = np.max([tiny.error(*pair) for pair in zip(ours, expected, strict=False)])
+    model, batch = emulated(model) if on == "emulator" else model, model.manifest.max_batch
+    if images:
+        error = np.max(list(map(seeing.error, seeing.compiled_logits(model, CHATS[::-1][:batch]), expected[::-1])))
+    else:
+        error = np.max(list(map(tiny.error, logits_of(model.start(), TEXTS[:batch], STEPWISE), expected)))
     return ("correct", "" if batch > 1 else "max_batch=1") if error <= 1e-4 else ("wrong", f"error {error:.1e}")
 
 
@@ -115,8 +127,7 @@ def listing(results):
 
 
 def write_docs(kind, results):
-    page = "models.md" if kind == "causal" else "multimodal.md"
-    update_docs(page, "support/breadth.py", [*counts(results), "", *listing(results)])
+    update_docs(PAGES[kind], "support/breadth.py", [*counts(results), "", *listing(results)])
 
 
 def main():

@@ -12,7 +12,10 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.image_utils import load_image
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
+from edgellm.base.options import Options
+from edgellm.frontend.families.vision.probe import probe
 from edgellm.frontend.hf import compat
+from edgellm.frontend.source import Source
 
 SPECIAL = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
 IDS = {"vision_start_token_id": 256, "vision_end_token_id": 257, "image_token_id": 258, "video_token_id": 259}
@@ -80,6 +83,13 @@ def save(made, folder):
     tokenizer().save_pretrained(folder)
     (Path(folder) / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
     return folder
+
+
+def settings(folder, stored=PREPROCESSOR, made=None, limit=None):
+    """The manifest's task, as far as it is known before a trace. `made` is a config."""
+    (made or config("qwen2.5-vl")).save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text(json.dumps(stored), "utf-8-sig")
+    return probe(Source(folder, Options(max_image_tokens=limit)))[0]
 
 
 def image(height, width, seed=0):

@@ -16,30 +16,33 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from edgellm import EdgeLLMError
 from edgellm.base.options import Options
-from edgellm.frontend.checkpoint.vision_settings import image_settings
 from edgellm.frontend.source import Source
+from edgellm.generation.image_processor import image_processor
 from edgellm.tasks.image_files import read_image
 from edgellm.tasks.images import encode_images
-from edgellm.tasks.patches import fitted_size, tower_inputs
+from edgellm.tasks.patches import fitted_size
 
 PICTURE, TOKENIZER = image(18, 29), tiny_vision.tokenizer()
 PIXELS = np.asarray(PICTURE)
 GREY = PIXELS[..., :1].repeat(3, 2)
 
 
-def settings_in(folder, stored=PREPROCESSOR, config=None, limit=None):
-    (folder / "preprocessor_config.json").write_text(json.dumps(stored), "utf-8-sig")
-    return image_settings(config or tiny_vision.config("qwen2.5-vl"), folder, Options(max_image_tokens=limit), 4096)
+settings_in = tiny_vision.settings
 
 
-@pytest.fixture
-def settings(tmp_path):
-    return settings_in(tmp_path)
+def digests(chat, settings):
+    return [part.digest for part in encode_images(chat, TOKENIZER, settings, 4096).parts]
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    return settings_in(tmp_path_factory.mktemp("settings"))
 
 
 def published():
     config = tiny_vision.config("qwen2.5-vl")
     config.vision_config.update({"patch_size": 14, "window_size": 112})
+    config.text_config.max_position_embeddings = 4096
     return config
 
 
@@ -49,20 +52,16 @@ def encoded(picture, kind, **how):
 
 
 @pytest.mark.parametrize("size", [(1, 1), (3, 40), (12, 20), (41, 70), (88, 88), (500, 130), (20, 1500)])
-def test_patches_and_tokens_equal_the_stock_processors(size, settings):
+def test_tokens_equal_the_stock_processors(size, settings):
     chat = messages("a", image(*size), "b")
-    prompt, expected = encode_images(chat, TOKENIZER, settings, 4096), tiny_vision.inputs(chat)
-    assert prompt.tokens == expected["input_ids"][0].tolist()
-    inputs, _ = tower_inputs(prompt.images[0].image, settings)
-    assert np.array_equal(inputs["patches"].reshape(-1, 96)[: inputs["patch_count"][0]], expected["pixel_values"])
+    assert encode_images(chat, TOKENIZER, settings, 4096).tokens == tiny_vision.inputs(chat)["input_ids"][0].tolist()
 
 
 def test_the_published_settings_give_the_stock_processors_patches(tmp_path):
     stored = {"min_pixels": 3136, "max_pixels": 12845056, "patch_size": 14, "merge_size": 2}
-    settings, picture = settings_in(tmp_path, stored, published()), image(375, 500)
-    inputs, _ = tower_inputs(encode_images(messages(picture), TOKENIZER, settings, 4096).images[0].image, settings)
-    expected = Qwen2VLImageProcessorPil(**stored)([picture], return_tensors="np")["pixel_values"]
-    assert np.array_equal(inputs["patches"].reshape(-1, 1176)[: inputs["patch_count"][0]], expected)
+    ours = image_processor(settings_in(tmp_path, stored, published())["processor"])
+    pixels = [each([image(375, 500)])["pixel_values"] for each in (ours, Qwen2VLImageProcessorPil(**stored))]
+    assert np.array_equal(*pixels)
 
 
 @pytest.mark.parametrize("limit", [4, 100, 1280])
@@ -70,9 +69,11 @@ def test_every_shape_of_image_fits_the_tower(limit, tmp_path):
     settings = settings_in(tmp_path, {}, published(), limit)
     for short in range(1, 1500, 7):
         for long in (math.ceil(short * ratio) for ratio in (1, 1.33, 3, 10, 47, 120, 200)):
-            stock = smart_resize(short, long, 28, 3136, limit * 28**2)
-            rows, columns = (length // 28 for length in fitted_size((short, long), settings))
-            assert (28 * rows, 28 * columns) == stock or math.prod(stock) > limit * 28**2
+            size = smart_resize(short, long, 28, 3136, 3584**2)
+            if math.prod(size) > limit * 28**2:
+                size, stock = fitted_size((short, long), settings), smart_resize(short, long, 28, 1, limit * 28**2)
+                assert size == stock or math.prod(stock) > limit * 28**2 or short * long < limit * 28**2 or short < 14
+            rows, columns = (length // 28 for length in size)
             assert 0 < rows * columns <= limit
             assert math.ceil(rows / 4) * math.ceil(columns / 4) <= settings["max_windows"]
 
@@ -81,15 +82,17 @@ def test_an_image_that_the_checkpoint_would_keep_larger_is_scaled_with_a_warning
     settings = settings_in(tmp_path, limit=16)
     encode_images(messages(image(32, 32)), TOKENIZER, settings, 4096)
     assert not caplog.text
-    assert encode_images(messages(image(64, 64)), TOKENIZER, settings, 4096).images[0].image.size == (32, 32)
+    assert encode_images(messages(image(64, 64)), TOKENIZER, settings, 4096).parts[0].length == 16
     assert "max_image_tokens=16" in caplog.text
+    settings = settings_in(tmp_path, PREPROCESSOR | {"min_pixels": 64 * 64}, limit=16)  # past the limit
+    assert encode_images(messages(image(9, 20)), TOKENIZER, settings, 4096).parts[0].length == 2 * 5
 
 
 def test_positions_equal_the_stock_models(settings):
     chat = [*messages(image(16, 40), image(50, 17), "x"), {"role": "assistant", "content": "y"}, *messages(PICTURE)]
     prompt = encode_images(chat, TOKENIZER, settings, 4096)
     positions, delta = tiny_vision.model("qwen2.5-vl").model.get_rope_index(**tiny_vision.inputs(chat))
-    assert np.array_equal(prompt.shift.T + np.arange(len(prompt.tokens)), positions[:, 0])
+    assert np.array_equal(prompt.by_token["image_shift"].T + np.arange(len(prompt.tokens)), positions[:, 0])
     assert prompt.text_shift == delta.item()
 
 
@@ -105,8 +108,8 @@ def test_every_way_to_give_an_image_gives_the_same_pixels(settings, tmp_path):
     arrays = [PIXELS, PIXELS / 255, PIXELS.astype(np.int64), torch.tensor(PIXELS).permute(2, 0, 1)]
     parts = [{"type": "image", "image": x} for x in (path, str(path), path.as_uri(), data, io.BytesIO(data), *arrays)]
     parts += [{"type": "image", "path": path}, {"image": PICTURE}, {"type": "image_url", "image_url": {"url": url}}]
-    prompt = encode_images([{"role": "user", "content": parts}], TOKENIZER, settings, 4096)
-    assert [np.array_equal(each.image, PICTURE.resize((32, 16))) for each in prompt.images] == [True] * len(parts)
+    assert digests([{"role": "user", "content": parts}], settings) == digests(messages(PICTURE), settings) * len(parts)
+    assert digests(messages(GREY), settings) != digests(messages(PICTURE), settings)
 
 
 def turned():
@@ -140,6 +143,16 @@ def test_a_file_is_read_as_a_viewer_shows_it(kind):
     data, expected = FILES[kind]
     for source in (data, Image.open(io.BytesIO(data))):
         assert np.array_equal(read_image(source, "it"), expected)
+
+
+def test_a_huge_image_is_reduced_a_strip_at_a_time(monkeypatch):
+    pixels = np.random.default_rng(0).integers(0, 256, (701, 300, 4), np.uint8)
+    whole, made = read_image(pixels, "it"), []
+    monkeypatch.setattr("edgellm.tasks.image_files.MAX_PIXELS", 250 * 250)
+    composite = Image.alpha_composite
+    monkeypatch.setattr(Image, "alpha_composite", lambda *both: made.append(both[0].height) or composite(*both))
+    assert np.array_equal(read_image(pixels, "it"), whole.reduce(2))
+    assert made == [256, 256, 189]
 
 
 REFUSED = {

@@ -21,6 +21,7 @@ from edgellm.base.artifacts import Artifacts
 from edgellm.base.options import Options
 from edgellm.base.targets import TARGETS
 from edgellm.cli import main
+from edgellm.frontend.families.vision.probe import probe
 from edgellm.frontend.source import Source
 from edgellm.generation.request import Request
 from edgellm.kernels.nvrtc import cubin_key
@@ -117,12 +118,33 @@ def test_a_prefix_with_the_same_image_is_reused_and_one_with_another_image_is_no
     model, seen = compiled("qwen2.5-vl"), []
     first, other = (messages(image(32, 32, seed), "a long question") for seed in (11, 12))
     expected = [model.generate(chat, 4, prefix_cache=False).tokens for chat in (first, other)]
-    monkeypatch.setattr("edgellm.tasks.tower.run_tower", lambda *given: seen.append(1) or run_tower(*given))
+    monkeypatch.setattr("edgellm.tasks.patches.run_tower", lambda *given: seen.append(1) or run_tower(*given))
     results = [model.generate(chat, 4) for chat in (first, first, other)]
     assert [result.tokens for result in results] == [expected[0], expected[0], expected[1]]
-    start = encode_images(other, model.tokenizer, model.manifest.task, 160).images[0].start
+    start = encode_images(other, model.tokenizer, model.manifest.task, 160).places[0][0]
     assert results[1].stats.cached_tokens == results[1].stats.prompt_tokens - 1
     assert (results[2].stats.cached_tokens <= start, len(seen)) == (True, 2)
+    again = messages("Once more: ", first[0]["content"][0]["image"])  # in no prefix, and still not encoded again
+    assert (model.generate(again, 4).tokens, len(seen)) == (tiny_vision.generate(original("qwen2.5-vl"), again, 4), 2)
+    model.generate(again, 1, prefix_cache=False)
+    assert len(seen) == 3
+
+
+@SHARED
+def test_the_task_of_a_released_bundle_still_gives_the_stock_patches_and_positions(compiled, monkeypatch):
+    model, stored, seen = compiled("qwen2.5-vl"), tiny_vision.PREPROCESSOR, []
+    old = {"kind": "images", "image_token": 258, "patch_size": 4, "temporal_patch_size": 2, "merge_size": 2}
+    old |= {"window_side": 4, "table_side": 0, "max_tokens": 64, "max_windows": 16, "resample": 3, "rescale": 1 / 255}
+    old |= {"checkpoint_pixels": 8192, "min_pixels": 256, "max_pixels": 4096}
+    old |= {"mean": stored["image_mean"], "std": stored["image_std"]}
+    prompt, new = (encode_images(ONE, model.tokenizer, task, 160) for task in (old, model.manifest.task))
+    assert (prompt.tokens, prompt.by_token["image_shift"].tolist()) == (
+        new.tokens,
+        new.by_token["image_shift"].tolist(),
+    )
+    monkeypatch.setattr("edgellm.tasks.patches.run_tower", lambda _, arrays, *__: seen.append(arrays["patches"]))
+    prompt.parts[0].encode(None)
+    assert tiny.error(seen[0][:6].reshape(24, -1), tiny_vision.inputs(ONE)["pixel_values"]) == 0
 
 
 @SHARED
@@ -133,7 +155,7 @@ def test_the_tower_matches_from_the_least_image_to_past_the_limit(size, compiled
     with torch.no_grad():
         expected = original("qwen2.5-vl").model.visual(given["pixel_values"], given["image_grid_thw"]).pooler_output
     prompt = encode_images(chat, model.tokenizer, model.manifest.task, 160)
-    assert tiny.error(run_tower(model.start().machine, prompt.images[0].image, prompt.settings), expected) <= 1e-4
+    assert tiny.error(prompt.parts[0].encode(model.start().machine), expected) <= 1e-4
 
 
 @SHARED
@@ -204,10 +226,10 @@ def test_a_standalone_engine_with_a_tower_is_refused(compiled):
 
 def test_a_checkpoint_that_is_also_a_language_model_leaves_its_tower_out_unless_asked(saved):
     source = Source(saved("qwen3.5"), Options())
-    assert (type(source.model).__name__, source.images) == ("Qwen3_5ForCausalLM", {})
-    assert not Source(original("qwen3.5"), Options()).images
-    assert Source(saved("qwen3.5"), Options(vision=True)).images["max_tokens"] == 128
-    assert Source(saved("qwen2.5-vl"), Options()).images
+    assert (type(source.model).__name__, source.has_tower) == ("Qwen3_5ForCausalLM", False)
+    assert not Source(original("qwen3.5"), Options()).has_tower
+    assert probe(Source(saved("qwen3.5"), Options(vision=True)))[0]["max_tokens"] == 128
+    assert Source(saved("qwen2.5-vl"), Options()).has_tower
     with pytest.raises(edgellm.EdgeLLMError, match="no vision tower"):
         Source(tiny.model("qwen3"), Options(vision=True))
 
@@ -266,4 +288,4 @@ def test_tools_a_regex_and_spelled_control_tokens_go_with_an_image(compiled, tmp
     tools = [{"type": "function", "function": {"name": "f"}}]
     shown = model._chat(chat, model._settings(None, {"tools": tools, **settings}))
     prompt = encode_images(shown.prompt, shown.tokenizer, model.manifest.task, 1024)  # past this model's context
-    assert (len(prompt.images), "<tools>" in model.tokenizer.decode(prompt.tokens)) == (1, True)
+    assert (len(prompt.parts), "<tools>" in model.tokenizer.decode(prompt.tokens)) == (1, True)

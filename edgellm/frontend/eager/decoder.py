@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from edgellm.frontend.checkpoint.adapter import find_base
 from edgellm.frontend.checkpoint.files import fetch_weights, tidied
 from edgellm.frontend.checkpoint.scheme import read_scheme
 from edgellm.frontend.hf import compat, skeleton
+from edgellm.frontend.hf.vision_step import image_features
 from edgellm.frontend.quantized.original import Rounding, dequantized_model
 
 
@@ -38,13 +39,13 @@ def run_eager(
     layers: Sequence[str],
     trust_remote_code: bool,
     rounding: Rounding | None = None,
-    image: Sequence[NDArray[Any]] = (),
+    image: Mapping[str, NDArray[Any]] | None = None,
 ) -> dict[str, NDArray[Any]]:
     """The output of each of `layers`, and the "logits", with one row for each token. An `image` adds "tower"."""
 
     def auto(config: Any) -> Any:
         in_text_model = dict(skeleton.from_config(config, torch.float32, trust_remote_code).named_modules())
-        return skeleton.auto_class(config, whole=any(layer not in in_text_model for layer in layers))
+        return skeleton.auto_class(config, whole=bool(image) or any(layer not in in_text_model for layer in layers))
 
     results: dict[str, NDArray[Any]] = {}
     try:
@@ -66,6 +67,8 @@ def run_eager(
         cached = {"use_cache": cache is not None, **compat.with_cache(model, cache)}
         output = model(input_ids=ids, attention_mask=torch.ones_like(ids), **cached)
         if image:
-            results["tower"] = model.base_model.visual(*map(torch.from_numpy, image)).pooler_output.float().numpy()
+            given = {name: torch.tensor(array) for name, array in image.items()}
+            given = {name: x.to(model.dtype) if x.is_floating_point() else x for name, x in given.items()}
+            results["tower"] = image_features(model, given)[0].float().numpy()
     results["logits"] = output.logits[0].float().numpy()
     return results

@@ -244,6 +244,32 @@ def patch_functions(files: Iterable[ModuleType], hooks: Mapping[str, Hook]) -> I
         yield
 
 
+@contextmanager
+def without_checks(files: Iterable[ModuleType]) -> Iterator[None]:
+    """Modelling files check that images have as many rows as tokens. A trace has a row for every token."""
+    with ExitStack() as stack:
+        for file in (file for file in files if "torch_compilable_check" in vars(file)):
+            stack.enter_context(patch(file, "torch_compilable_check", lambda *_, **__: None))
+        yield
+
+
+def class_path(name: str) -> str | None:
+    """Where transformers defines a class that it exports, with nothing imported."""
+    module = _require(importlib.import_module("transformers"), "_class_to_module").get(name)
+    return module and f"transformers.{module}.{name}"
+
+
+def processor_name(model_type: str) -> str | None:
+    name: str | None = internal("models.auto.processing_auto", "PROCESSOR_MAPPING_NAMES").get(model_type)
+    return name
+
+
+def image_processor_name(model_type: str) -> str:
+    """Of any one backend. It is empty if there is none."""
+    names = internal("models.auto.image_processing_auto", "IMAGE_PROCESSOR_MAPPING_NAMES").get(model_type, {})
+    return next(filter(None, names.values()), "")
+
+
 def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
     """The model's own activation, between the two projections of its experts."""
     gated: Tensor = _require(experts, "_apply_gate")(gate_up)

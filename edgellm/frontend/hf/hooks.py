@@ -17,7 +17,7 @@ from edgellm.errors import UnsupportedError
 from edgellm.frontend.custom_ops import ops
 from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.cache import TracingCache
-from edgellm.frontend.hf.masks import MaskKind, additive_mask, mask_kind
+from edgellm.frontend.hf.masks import MaskKind, additive_mask, block_mask, mask_kind
 from edgellm.frontend.hf.scans import Scans
 from edgellm.frontend.hf.sparse import Selections
 
@@ -39,6 +39,7 @@ IGNORED_ARGUMENTS = frozenset(
 
 class Hooks:
     cache: TracingCache  # of the step being traced
+    early: Tensor | None = None  # [B, S]: its tokens that may be part of an image
 
     def __init__(self, model: Any) -> None:
         """`model` must be a skeleton: it is changed for good."""
@@ -85,6 +86,8 @@ class Hooks:
 
     def mask(self, *, q_length: int, mask_function: Any, dtype: torch.dtype, **rest: Any) -> Tensor:
         kind = mask_kind(mask_function, self.cache.capacity, rest.get("local_size", 0))
+        if self.early is not None and kind.has_blocks:
+            return block_mask(self.cache, self.early, mask_function, kind, dtype)
         return additive_mask(self.cache, q_length, kind, dtype)
 
     def attention(

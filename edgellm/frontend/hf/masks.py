@@ -35,6 +35,11 @@ class MaskKind(NamedTuple):
     assumed: tuple[Tensor, ...] = ()
     fill: int = 0
 
+    @property
+    def has_blocks(self) -> bool:
+        """Whether it is causal or windowed for text, and looks up each token's block."""
+        return bool(self.assumed) and self.fill == -1 and not self.chunk
+
 
 def additive_mask(cache: TracingCache, tokens: int, kind: MaskKind, dtype: torch.dtype) -> Tensor:
     """A mask that is not modelled is refused only if it is used. Decoders also build one for an absent encoder."""
@@ -43,6 +48,18 @@ def additive_mask(cache: TracingCache, tokens: int, kind: MaskKind, dtype: torch
     for tensor in [None] if kind.fault else kind.assumed:
         visible = ops.refuse(visible, tensor, fill=kind.fill, cause=cause)
     return additive(visible, dtype)
+
+
+def block_mask(
+    cache: TracingCache, early: Tensor, function: MaskFunction, kind: MaskKind, dtype: torch.dtype
+) -> Tensor:
+    """The model's own function says which of a step's tokens see each other. No block is ever cut between steps."""
+    sequence, place = (torch.arange(size) for size in early.shape)
+    head = torch.zeros(1, 1, 1, 1, dtype=torch.int64)
+    within = function(sequence.view(-1, 1, 1, 1), head, place.view(1, 1, -1, 1), place.view(1, 1, 1, -1))
+    within = within & early[:, None, :, None] & early[:, None, None]
+    sizes = {"tokens": early.shape[1], "capacity": cache.capacity, "window": kind.window, "chunk": 0}
+    return additive(ops.causal_mask(cache.past, within, **sizes), dtype)
 
 
 def additive(visible: Tensor, dtype: torch.dtype) -> Tensor:

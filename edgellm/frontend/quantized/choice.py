@@ -13,7 +13,6 @@ from torch import Tensor
 
 from edgellm.errors import CheckpointError
 from edgellm.frontend.checkpoint.formats import Layer
-from edgellm.frontend.checkpoint.vision_settings import TOWER
 from edgellm.frontend.quantized.rounding import packing_for, round_part
 from edgellm.frontend.source import Source
 from edgellm.ir import DType, Value
@@ -88,7 +87,7 @@ class LowBits:
 
     def _rounded(self, matrix: Value, place: Place) -> Packing | None:
         name, _, recipe = matrix.name.partition("#")
-        if name in self.source.constants or name.startswith(TOWER) or recipe not in ("", "permute"):
+        if name in self.source.constants or name in self.source.tower_weights or recipe not in ("", "permute"):
             return None
         head = self.source.model.get_output_embeddings()
         is_head = head is not None and self.source.model.get_parameter_or_buffer(name) is head.weight
@@ -113,7 +112,8 @@ class LowBits:
 
     def _stored(self, matrix: Value, place: Place) -> Packing | None:
         if (checkpoint := self.source.checkpoint) is None:
-            expected = place == "layer" and not matrix.name.startswith(("mtp.", TOWER))
+            in_tower = matrix.name.partition("#")[0] in self.source.tower_weights
+            expected = place == "layer" and not in_tower and not matrix.name.startswith("mtp.")
             packing = self.source.scheme.guess(matrix.name) if expected else None
             if packing and packing.format == "fp8" and packing.group >= matrix.dim(-1):
                 packing = replace(packing, group=0)

@@ -17,8 +17,8 @@ from edgellm.frontend.eager.decoder import run_eager
 from edgellm.frontend.quantized.original import Rounding, scale_fault
 from edgellm.generation.request import Request
 from edgellm.ir import DType
-from edgellm.tasks.patches import sample_image, stock_inputs
-from edgellm.tasks.tower import run_tower
+from edgellm.tasks.images import sample_parts
+from edgellm.tasks.tower import Part
 from edgellm.tools.verify.verdict import (
     DECODE_STEPS,
     FLOAT32_LIMIT,
@@ -46,7 +46,7 @@ def verify_decoder(model: Model, source: str, trust_remote_code: bool, progress:
         progress("Checking the scales")
         if fault := scale_fault(source, trust_remote_code):
             return Verdict([], fault)
-    image = stock_inputs(sample_image(manifest.task), manifest.task) if model.module.find("vision") else ()
+    image, parts = sample_parts(manifest.task, model.tokenizer) if model.module.find("vision") else (None, [])
     progress("Running PyTorch")
     weights, everything = _roundings(model)
     exact = run_eager(source, "float32", tokens, layers, trust_remote_code, weights, image)
@@ -57,7 +57,9 @@ def verify_decoder(model: Model, source: str, trust_remote_code: bool, progress:
         None if lossless else run_eager(source, manifest.dtype, tokens, layers, trust_remote_code, everything, image)
     )
     progress("Running the bundle")
-    return Verdict(_compare(model, tokens, exact, rounded), original_fault(exact, tokens if model.tokenizer else None))
+    return Verdict(
+        _compare(model, tokens, parts, exact, rounded), original_fault(exact, tokens if model.tokenizer else None)
+    )
 
 
 def _roundings(model: Model) -> tuple[Rounding, Rounding]:
@@ -70,7 +72,9 @@ def _roundings(model: Model) -> tuple[Rounding, Rounding]:
     return weights, replace(weights, inputs=inputs, caches={name: array.item() for name, array in factors.items()})
 
 
-def _compare(model: Model, tokens: list[int], exact: Results, rounded: Results | None) -> list[Comparison]:
+def _compare(
+    model: Model, tokens: list[int], image: list[Part], exact: Results, rounded: Results | None
+) -> list[Comparison]:
     chunks: dict[str, list[NDArray[Any]]] = defaultdict(list)
 
     def observe(layer: str, result: NDArray[Any]) -> None:
@@ -78,11 +82,11 @@ def _compare(model: Model, tokens: list[int], exact: Results, rounded: Results |
             chunks[layer].append(result[0])
 
     stepwise = min(DECODE_STEPS, len(tokens) // 2)
-    cut, settings = len(tokens) - stepwise, model.manifest.task
+    cut = len(tokens) - stepwise
     with model.turn() as session:
         (logits,) = session.logits([Request(tokens, reuse=False)], stepwise, observe)
         with session.exclusive():
-            towers = [run_tower(session.machine, sample_image(settings), settings)] if "tower" in exact else []
+            towers = [np.concatenate([part.encode(session.machine) for part in image])] if image else []
     layers = {layer: np.concatenate(parts) for layer, parts in chunks.items()}
     cases = [("tower", "tower", result, slice(None)) for result in towers]
     cases += [(layer, layer, result, slice(cut)) for layer, result in layers.items() if len(result) == cut]

@@ -31,7 +31,7 @@ class Eagle3Source(Source):
     def __init__(self, name: str, options: Options, target: Source) -> None:
         self._begin(options)
         self.base = self.name = name
-        self.folder, self.images, self._target = locate(name), {}, target
+        self.folder, self._target = locate(name), target
         self.dtype, self.context = target.dtype, target.context
         self.settings = Eagle3Config.read(self.folder, target.config)
         if not isinstance(getattr(target.model.get_decoder(), "layers", None), torch.nn.ModuleList):

@@ -31,7 +31,6 @@ class SpeechSource(Source):
         ):
             raise EdgeLLMError(f"{asked} is for language models, not speech. Leave it out.")
         self._begin(options)
-        self.images = {}
         self.folder = locate(model, [*SMALL_FILES, f"{CODEC_FOLDER}/config.json"])
         self.base = self.name = str(self.folder) if is_local(model) else model
         try:

@@ -31,7 +31,7 @@ class EncoderSource(Source):
         asked = [name for name in FOR_GENERATORS if getattr(options, name) != getattr(Options(), name)]
         if asked or options.vision:
             raise EdgeLLMError(f"{[*asked, 'vision'][0]} is for models that generate, not text encoders. Leave it out.")
-        self.recipe, self.images = recipe, {}
+        self.recipe = recipe
         if isinstance(model, PreTrainedModel) and recipe.kind == "embed":
             model = model.base_model  # without the head that it was trained with
         super().__init__(model, options)
