@@ -52,7 +52,6 @@ _CLIP = {"patch_size": 14, "vision_feature_select_strategy": "default", "num_add
 _PINS = {"image_grid_pinpoints": [[56, 112], [112, 56], [112, 112], [112, 168]]}
 _FEW = {"vision_aspect_ratio": "anyres_max_2"}
 _NEXT = _fixed(processor=_CLIP, config=_PINS, size={"shortest_edge": 56}, **_PINS)
-_IDEFICS = _fixed(48, 8, {"image_seq_len": 9}, size={"longest_edge": 96}, max_image_size={"longest_edge": 48})
 _INTERN = _fixed(processor={"image_seq_length": 4}, max_patches=4)
 _SAM = {"global_attn_indexes": [1], "output_channels": 16}
 _PIXTRAL = {"vision": {"patch_size": 14}, "images": {"patch_size": 14, "size": {"longest_edge": 140}}}
@@ -66,22 +65,22 @@ _TWO_KINDS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full
 _GEMMA4 = {"images": {"max_soft_tokens": 70}, "text": {"use_bidirectional_attention": "vision"}}
 _SIXTEEN = {"num_image_tokens": 16}
 # What makes a default processor agree with a tiny model: changes to the "config", its "vision" and "text" parts, the
-# "processor" and its part for "images". A "token" is the processor's attribute that the tower's rows stand for.
+# "processor" and its part for "images". A "token" is the one that the tower's rows stand for.
 CHANGES = {
     **dict.fromkeys(("llava", "video_llava"), _fixed(processor=_CLIP)),
     **dict.fromkeys(("llava_next", "llava_next_video"), _NEXT),
-    **dict.fromkeys(("idefics3", "smolvlm"), _IDEFICS),
     **dict.fromkeys(("mistral3", "lighton_ocr", "mistral_large4"), _PIXTRAL),
     **dict.fromkeys(("qwen2_5_vl", "exaone4_5", "hyperclovax_vision_v2", "ovis2_5"), _grid(**_WINDOWS)),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "cosmos3_omni"), _grid(16, ("Qwen3VLProcessor", _QWEN), **_DEEP)),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "lfm3_vl", "video_llama_3"), _grid(16)),
     **dict.fromkeys(("glm4v_moe", "glm_ocr"), _grid(14, ("Glm46VProcessor", _GLM))),
     "aria": {"vision": {"image_size": 490, "patch_size": 14}, "images": {"max_image_size": 490}},
-    "aya_vision": _fixed(processor={"img_size": 56}, max_patches=4) | {"token": "img_patch_token"},
+    "aya_vision": _fixed(processor={"img_size": 56}, max_patches=4) | {"token": "<|IMG_PATCH|>"},
     "cohere_compass": _grid(16, **_DEEP) | {"placeholder": "{vision_start_token}{image_token}{vision_end_token}"},
     "deepseek_vl": _fixed(processor=_SIXTEEN),
     "deepseek_vl_hybrid": _fixed(processor=_SIXTEEN, high_res_size=_square(64))
     | {"high_res_vision": {"image_size": 64, **_SAM}},
+    "dots3_note": {"images": {"temporal_patch_size": 1}},
     "gemma3": _fixed(112, 14, {"image_seq_length": 16}, {"mm_tokens_per_image": 16}) | {"text": _TWO_KINDS},
     "gemma4": _GEMMA4 | {"config": {"vision_config": _TOWER}},
     "gemma4_unified": _GEMMA4 | {"config": {"vision_config": {"mm_embed_dim": 64, "output_proj_dims": 64}}},
@@ -89,21 +88,24 @@ CHANGES = {
     "got_ocr2": {"vision": _SAM, "images": {"size": _square(1024)}, "template": False},
     "granite_docling": _fixed(64, 16, {"image_seq_len": 1}, max_patches=4),
     "hunyuan_vl": _grid(16) | {"placeholder": "{image_start_token}{image_token}{image_end_token}"},
+    "idefics3": _fixed(48, 8, {"image_seq_len": 9}, size={"longest_edge": 96}, max_image_size={"longest_edge": 48}),
     "internvl": _INTERN,
     "janus": _fixed(processor=_SIXTEEN) | {"vision": {"image_size": 56, "patch_size": 14, "projection_dim": 64}},
     "kimi_k25": {"config": {"projection_hidden_size": 64}},
-    "llama4": _fixed(max_patches=4) | {"token": "img_patch_token"},
+    "llama4": _fixed(max_patches=4) | {"token": "<|patch|>"},
     "llava_onevision": _fixed(processor=_SIXTEEN | _FEW, config=_PINS | _FEW, **_PINS),
     "llava_onevision1_5": {"images": {"temporal_patch_size": 1}},
     "minimax_m3_vl": {"config": {"projector_hidden_size": 64}},
     "mllama": _fixed() | {"vision": {"image_size": 56, "intermediate_layers_indices": [0], "vision_output_dim": 128}},
+    **{name: {"token": "<im_patch>"} for name in ("molmo2", "molmo3")},
     "muse_glimmer": {"config": {"out_hidden_size": 256, "projector_hidden_size": 64}},
     "muse_spark": {"config": {"out_hidden_size": 256, "projector_hidden_size": 64}},
-    "ovis2": _fixed(processor={"image_seq_length": 16}),
+    "ovis2": _fixed(processor={"image_seq_length": 16}) | {"token": "<IMG_ATOM>"},
     "paligemma": _fixed(config={"projection_dim": 64}, image_seq_length=16) | {"template": False},
     "qianfan_ocr": _INTERN | {"placeholder": "{image_placeholder_token}"},
     "qwen2_5_omni_thinker": _grid(14, ("Qwen2_5OmniProcessor", _QWEN), **_WINDOWS),
     "qwen3_omni_moe_thinker": _grid(16, ("Qwen3OmniMoeProcessor", _QWEN), **_DEEP),
+    "smolvlm": _fixed(64, 16, {"image_seq_len": 4}, size={"longest_edge": 128}, max_image_size={"longest_edge": 64}),
     "vipllava": _fixed(processor=_CLIP, config={"vision_feature_layer": [-2, 0], "vision_feature_layers": [-2, 0]}),
 }
 CHANGES["llama4"]["vision"] |= {"intermediate_size": 256}
@@ -115,9 +117,10 @@ def _tokenizer(kind):
     asked = set(re.findall(r"tokenizer\.(\w+_token)(?:_id)?\b", source)) - {"bos_token", "eos_token", "pad_token"}
     optional = set(re.findall(r'hasattr\(tokenizer, "(\w+_token)', source))
     asked |= set(re.findall(r'getattr\(tokenizer, "(\w+_token)", None', source))
-    named = {name: f"<{name}>" for name in sorted(asked - optional - {"add_bos_token", "add_eos_token"})}
+    own = dict(re.findall(r'self\.(\w+_token) = "(<.+>)"$', source, re.MULTILINE))
+    named = {name: own.get(name, f"<{name}>") for name in sorted(asked - optional - {"add_bos_token", "add_eos_token"})}
     spelled = re.findall(r'"(<[\w|/:\-▁｜]+>|\[[A-Z_]+\]|\]<\].+?\[>\[)"', source)  # noqa: RUF001
-    spelled += ["<|vision_start|>", "<|vision_end|>", "<|IMAGE_PAD|>", "<IMG_ATOM>"]
+    spelled += ["<|vision_start|>", "<|vision_end|>", "<IMG_ATOM>"]
     made.add_special_tokens({"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"})
     made.add_tokens(sorted({*spelled, *named.values()}), special_tokens=True)
     first = [("<s>", made.bos_token_id)]
@@ -155,7 +158,7 @@ def _config(model_type, made):
         (settings.get(f"{part}_config") or {}).update(changes.get(part, {}))
     token = getattr(made.tokenizer, "image_token_id", None) or getattr(made, "image_token_id", None)
     if "token" in changes or not token:
-        token = made.tokenizer.convert_tokens_to_ids(getattr(made, changes.get("token", "image_token")))
+        token = made.tokenizer.convert_tokens_to_ids(changes.get("token") or made.image_token)
     ids = dict.fromkeys(("image_token_id", "image_token_index", "image_patch_id"), token)
     ids |= {"vision_start_token_id": made.tokenizer.convert_tokens_to_ids("<|vision_start|>")}
     settings |= {key: value for key, value in ids.items() if key in settings} | changes.get("config", {})

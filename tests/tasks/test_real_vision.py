@@ -91,7 +91,7 @@ def served(model, path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_16_bits_stay_within_twice_pytorchs_own_error(dtype, tmp_path):
-    model = edgellm.compile(checkpoint(tmp_path, "cuda"), dtype=dtype)
+    model = edgellm.compile(checkpoint(tmp_path, "cpu"), dtype=dtype, max_context=256)
     verdict = verify_model(model, None, False, lambda _: None)
     assert (verdict.comparisons[0].name, verdict.passed) == ("tower", True), verdict
     assert "circle" in model.generate(messages(CIRCLE, QUESTION), NEW_TOKENS, temperature=0).text.lower()

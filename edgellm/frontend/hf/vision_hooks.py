@@ -122,6 +122,7 @@ class PatchHooks(TileHooks):
         self,
         model: Any,
         settings: Mapping[str, Any],
+        grid: Tensor,
         positions: Tensor,
         count: Tensor,
         taps: Sequence[Tensor],
@@ -130,7 +131,7 @@ class PatchHooks(TileHooks):
         """`edgellm.frontend.families.vision.tower.PatchTower` explains the tensors."""
         super().__init__(model)
         self.settings, self.count, self.taps, self.windows = settings, count, taps, windows
-        self.positions, self.in_order = positions.flatten(0, 1), torch.arange(positions.shape[0])
+        self.grid, self.positions, self.in_order = grid, positions.flatten(0, 1), torch.arange(positions.shape[0])
         self.keys = torch.minimum(torch.arange(settings["max_tokens"] * positions.shape[1]).int(), count - 1)
         self.whole = torch.arange(2, dtype=torch.int32) * self.positions.shape[0]
         self.by_window = unusable(count, (2,), "a tower that computes with the lengths of its windows")
@@ -187,7 +188,7 @@ class PatchHooks(TileHooks):
         return super().replace(function, args, kwargs)
 
     def _positions(self, grid: Tensor, spatial_merge_size: Any, include_temporal: bool = False, **_: Any) -> Tensor:
-        self._require_blocks(spatial_merge_size)
+        self._require_blocks(grid, spatial_merge_size)
         return functional.pad(self.positions, (1, 0)) if include_temporal else self.positions
 
     def _true_positions(self, rotary: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
@@ -198,21 +199,21 @@ class PatchHooks(TileHooks):
     def _window_index(
         self, grid: Tensor, spatial_merge_size: int, window_size: int, patch_size: int, **_: Any
     ) -> tuple[Tensor, Tensor]:
-        self._require_blocks(spatial_merge_size)
+        self._require_blocks(grid, spatial_merge_size)
         self.window_side = window_size // spatial_merge_size // patch_size
         if not self.windows or self.window_side != self.settings["window_side"]:
             raise UnsupportedError("windows of another size than its config's window_size")
         return self.in_order, self.by_window
 
     def _interpolation(self, grid: Tensor, num_grid_per_side: int, **how: Any) -> tuple[Tensor, ...]:
-        self._require_blocks(how.get("spatial_merge_size", 1))
+        self._require_blocks(grid, how.get("spatial_merge_size", 1))
         if how.get("mode", "bilinear") != "bilinear" or not how.get("align_corners"):
             raise UnsupportedError("a table of positions that is not blended bilinearly between its corners")
         self.table_side = num_grid_per_side
         return tuple(each.flatten(0, 1) for each in self.taps)
 
-    def _require_blocks(self, merge: Any) -> None:
-        if not isinstance(merge, int) or merge != self.settings["merge_size"]:
+    def _require_blocks(self, grid: Tensor, merge: Any) -> None:
+        if grid is not self.grid or not isinstance(merge, int) or merge != self.settings["merge_size"]:
             raise UnsupportedError("patches that are not ordered by the token that they become")
 
 

@@ -66,10 +66,12 @@ class PatchTower(nn.Module):
     ) -> Tensor:
         settings, tokens = self.settings, patches.shape[0]
         windows = [] if window_patches is None else [window_patches, window_lengths, window_slots]
-        hooks = PatchHooks(self.model, settings, patch_positions, patch_count, (taps, tap_weights), windows)
+        hooks = PatchHooks(
+            self.model, settings, grid := patch_grid.long(), patch_positions, patch_count, (taps, tap_weights), windows
+        )
         if self.normalisation:
             patches = patches * torch.tensor(self.normalisation[0]) + torch.tensor(self.normalisation[1])
-        given: dict[str, Any] = {"pixel_values": patches.flatten(0, 1), "image_grid_thw": patch_grid.long()}
+        given: dict[str, Any] = {"pixel_values": patches.flatten(0, 1), "image_grid_thw": grid}
         if settings["layout"] == "pixels":  # an image that is one token wide, whose patches get their true positions
             merge, size = settings["merge_size"], settings["patch_size"]
             strip = patches.view(tokens * merge, merge, 3, size, size).permute(2, 0, 3, 1, 4)
