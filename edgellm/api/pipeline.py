@@ -14,7 +14,6 @@ from edgellm.api.drafter import CompiledDrafter, open_drafter_weights
 from edgellm.base.artifacts import Artifacts
 from edgellm.base.options import Options
 from edgellm.base.targets import GIB, Target
-from edgellm.errors import EdgeLLMError
 from edgellm.frontend.export import refusing
 from edgellm.frontend.families.choice import open_source
 from edgellm.frontend.families.encoder_decoder import trace_encoder_decoder
@@ -72,7 +71,7 @@ def from_source(model: object, options: Options, work: Callable[[Source], Analys
     source = open_source(model, options)
     try:
         return work(source)
-    except EdgeLLMError as error:
+    except Exception as error:  # any that the text model has a part in comes again below
         if source.needs_tower or not source.has_tower:
             raise
         cause = str(error)

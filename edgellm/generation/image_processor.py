@@ -84,10 +84,11 @@ class Processor:
     def __call__(self, text: str, images: Sequence[Any], **image_settings: Any) -> Processed:
         """As the stock `apply_chat_template` calls it."""
         opened = (first := self.tokenizer.bos_token) and text.startswith(first)
-        settings = {"add_special_tokens": False} if opened else {}
+        settings: dict[str, Any] = {"add_special_tokens": False} if opened else {}
+        settings["return_tensors"] = None if type(self.image_processor).__name__.endswith("Pil") else "pt"
         batch = [list(images)] if self.tokenizer.chat_template else list(images)
         try:
-            outputs = dict(self._stock(text=[text], images=batch, return_tensors=None, **settings, **image_settings))
+            outputs = dict(self._stock(text=[text], images=batch, **settings, **image_settings))
             (expanded,), special = self._recorder.texts, self._recorder.special
         except Exception as error:  # a processor may raise anything
             cause = self.plain(first_line(error))

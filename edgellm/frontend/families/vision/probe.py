@@ -101,8 +101,9 @@ def _patches(source: Source, settings: dict[str, Any]) -> dict[str, Any]:
     if others := settings["arrays"].keys() - _GRID.keys():
         raise UnsupportedError(f"a tower that takes {min(others)}")
     vision = source.model.config.vision_config
+    if not hasattr(stock := image_processor(settings["processor"]), "patch_size"):
+        raise UnsupportedError("a processor that states no patch_size")
     try:
-        stock = image_processor(settings["processor"])
         size, merge = stock.patch_size, getattr(stock, "merge_size", 1)
         for key, own in {"patch_size": size, "spatial_merge_size": merge}.items():
             if getattr(vision, key, own) != own:
