@@ -19,7 +19,7 @@ from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.cache import TracingCache
 from edgellm.frontend.hf.compression import Groups
 from edgellm.frontend.hf.lookback import looking_back
-from edgellm.frontend.hf.masks import MaskKind, additive_mask, mask_kind
+from edgellm.frontend.hf.masks import MaskKind, additive_mask, block_mask, mask_kind
 from edgellm.frontend.hf.rope_tables import tabulating_rope
 from edgellm.frontend.hf.scans import Scans
 from edgellm.frontend.hf.sparse import Selections
@@ -42,6 +42,7 @@ IGNORED_ARGUMENTS = frozenset(
 
 class Hooks:
     cache: TracingCache  # of the step being traced
+    early: Tensor | None = None  # [B, S]: its tokens that may be part of an image
 
     def __init__(self, model: Any) -> None:
         """`model` must be a skeleton: it is changed for good."""
@@ -91,6 +92,8 @@ class Hooks:
 
     def mask(self, *, q_length: int, mask_function: Any, dtype: torch.dtype, **rest: Any) -> Tensor:
         kind = mask_kind(mask_function, self.cache.capacity, rest.get("local_size", 0))
+        if self.early is not None and kind.has_blocks:
+            return block_mask(self.cache, self.early, mask_function, kind, dtype)
         return additive_mask(self.cache, q_length, kind, dtype)
 
     def attention(
