@@ -55,7 +55,7 @@ Step = Admit | Prefill | Decode
 def padded_length(tokens: int) -> int:
     """Prefill runs at few lengths, since each needs its own CUDA graph and, on TensorRT-RTX, its own kernels.
 
-    Up to 32 tokens the time goes in reading the weights. From there it grows with the length, so the next few lie close.
+    Up to 32 tokens the time goes in reading the weights. It then grows with the length, so the next few lie close.
     """
     return round_up(tokens, SHORTEST_PREFILL if tokens <= 32 else 8 if tokens <= 48 else 64 if tokens <= 256 else 128)
 
