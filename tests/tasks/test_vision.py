@@ -2,6 +2,7 @@
 
 import functools
 import io
+import os
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -35,7 +36,8 @@ TWO = messages("Is ", image(41, 70), " like ", image(50, 17, 1), "?")
 ONE, NONE = messages(image(24, 16, 2), "Hm."), messages("No image.")
 FOLLOWING = [17, tiny_vision.IDS["image_token_id"], 5]  # a generated image token is a token like any other
 SHAPE = {"max_batch": 3, "max_context": 160, "prefill_chunk": 32, "max_image_tokens": 64}
-BOTH = [pytest.param(name, marks=pytest.mark.xdist_group(f"tower-{name}")) for name in ("qwen2.5-vl", "qwen3.5")]
+NAMES = ("qwen2.5-vl", "qwen3.5") if os.environ.get("EDGELLM_TEST_SLOW") else ("qwen2.5-vl",)
+ON_THE_CPU = [pytest.param(name, marks=pytest.mark.xdist_group(f"tower-{name}")) for name in NAMES]
 SHARED = pytest.mark.xdist_group("tower-qwen2.5-vl")
 original = functools.cache(tiny_vision.model)
 
@@ -90,7 +92,7 @@ def assert_greedy(model, stock, chats, count):
     assert tokens == [tiny_vision.generate(stock, chat, count) for chat in chats]
 
 
-@pytest.mark.parametrize("name", BOTH)
+@pytest.mark.parametrize("name", ON_THE_CPU)
 class TestWithoutGpu:
     def test_the_reference_matches_pytorch(self, name, compiled):
         assert_accurate(compiled(name), original(name), [ONE, NONE, TWO])

@@ -57,7 +57,7 @@ def saved(tmp_path_factory):
 @pytest.fixture(scope="module")
 def compiled(saved):
     @functools.cache
-    def make(name, where="cpu", dtype="float32"):
+    def make(name, where, dtype):
         with pytest.MonkeyPatch.context() as patch:
             if where == "cpu" and not SLOW:
                 patch.setattr("edgellm.api.pipeline._build", lambda *_: None)
@@ -66,7 +66,7 @@ def compiled(saved):
                 saved(name)[0], "sm110" if where == "cpu" else "auto", device=where, dtype=dtype, **options
             )
 
-    return make
+    return lambda name, where="cpu", dtype="float32": make(name, where, dtype)
 
 
 def greedy(original, processor, chat, count):
