@@ -16,7 +16,6 @@ MAX_HEAD_SIZE = 512
 MAX_PREPARED_RATIO = 8  # past this, preparing the queries in every block costs more than a kernel of its own
 JOIN_GROUP = 7  # partial results that one block joins, where it does not join them all
 PREFILL_SHARE = 256  # the fewest keys that are worth a block of their own in prefill
-PREFILL_SPLITS, PREFILL_WAVES = 14, 2
 ROPE_WARPS = 16
 DECODE_SHARE = 0.72  # of shared memory. The GEMVs that follow need the rest as L1
 
@@ -145,10 +144,10 @@ def attention_launch(
     elif splits_keys:
         # The few tokens of a chat's next turn would leave most SMs idle, so they split a long cache as decode does.
         blocks, unsplit = (
-            PREFILL_WAVES * target.multiprocessors,
+            2 * target.multiprocessors,
             batch * kv_heads * apply("floordiv", rows.work + rows.each - 1, rows.each),
         )
-        splits = apply("max", 1, apply("min", PREFILL_SPLITS, apply("floordiv", blocks, unsplit)))
+        splits = apply("max", 1, apply("min", JOIN_GROUP, apply("floordiv", blocks, unsplit)))
         records, counters = 2 * blocks, blocks  # bounds for any size that splits
     else:
         splits, records, counters = 1, 1, 1

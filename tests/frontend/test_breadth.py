@@ -54,6 +54,8 @@ def test_a_mamba_model_agrees_with_pytorch_on_the_gpu(model_type):
     ["kimi_linear", "qwen4_text", "qwen4_moe_text", "deepseek_v4", "inkling2_text", "zaya", "ergo", "llama4_text"],
 )
 def test_a_model_with_other_state_agrees_with_pytorch_on_the_gpu(model_type):
+    if model_type not in ("kimi_linear", "zaya", "llama4_text"):
+        pytest.importorskip("transformers", "5.27")  # 5.17 lacks these types, or has an earlier form that is refused
     assert judge(model_type, "gpu") == ("correct", "")
 
 

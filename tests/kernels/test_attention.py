@@ -198,4 +198,4 @@ def test_a_short_prefill_splits_a_long_cache_over_blocks(device, dtype, size, ho
     device.target = replace(device.target, multiprocessors=20)
     case = attention(dtype, 8, 2, size, decode=False, capacity=1100, pasts=(1010,), **how)
     program = check(device, *case, at=[{"tokens": 1}, {"tokens": 37}], expect=["attention"])
-    assert [program.nodes[0].attrs["launch"].blocks({"tokens": n})[1] for n in (1, 37, 512)] == [14, 6, 1]
+    assert [program.nodes[0].attrs["launch"].blocks({"tokens": n})[1] for n in (1, 37, 512)] == [7, 6, 1]

@@ -90,7 +90,7 @@ STATE_KERNEL(PROJECTED, Entry* keys, Entry* values, const int* past, const float
   release_successor();
   prefetch_gains(q_gain, k_gain);
 
-  if (MIN_SHARE) {  // only a hint, so a stale length does no harm
+  if (DECODE) {  // only a hint, so a stale length does no harm
     const Span early(past[sequence], first_row, rows);
     for (int p = early.begin + threadIdx.x / 2; p < min(early.end, early.begin + KEYS); p += THREADS / 2) {
       const int size = threadIdx.x % 2 ? VALUE_SIZE : KEY_SIZE;
@@ -144,7 +144,6 @@ STATE_KERNEL(PROJECTED, Entry* keys, Entry* values, const int* past, const float
     }
     __syncthreads();
     if (STAGES > 1) load_stage((stage + PRELOADED) % STAGES, base + PRELOADED * KEYS);
-    if (!DECODE && STAGES > 1 && VALUE_WARPS == 1 && first_row + own_row - g >= rows) continue;  // it only loads
     float scores[KEYS / 8][4] = {};
     score(scores, queries + (own_row - g) * KEY_STRIDE, stages + stage * STAGE, exchange);
     UNROLLED for (int half = 0; half < HALVES; ++half) {
@@ -199,7 +198,7 @@ STATE_KERNEL(PROJECTED, Entry* keys, Entry* values, const int* past, const float
 
   __shared__ bool last;
   const int group = blockIdx.y / GROUP;
-  const bool grouped = DECODE && span.blocks > max(UNGROUPED, GROUP);
+  const bool grouped = span.blocks > max(UNGROUPED, GROUP);
   _Pragma("unroll 1") for (int whole = !grouped; whole < 2; ++whole) {
     const int first = !whole ? group * GROUP : grouped ? gridDim.y : 0;
     const int count = !whole ? min(GROUP, span.blocks - first) : grouped ? ceil_div(span.blocks, GROUP) : span.blocks;
