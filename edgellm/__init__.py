@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
@@ -57,6 +57,10 @@ def compile(
     prefix_cache: bool = True,
     freeze: bool = False,
     draft: str | os.PathLike[str] | None = None,
+    calibration: str | os.PathLike[str] | Sequence[str] | None = None,
+    group_size: int | None = None,
+    quantize_embeddings: bool = False,
+    head_format: str | None = None,
     **unknown: NoReturn,
 ) -> Any:
     """Compile a language model, or any module that comes with `example_inputs`. docs/api.md explains each option.
@@ -86,6 +90,10 @@ def compile(
         max_image_tokens=max_image_tokens,
         prefix_cache=prefix_cache,
         draft=draft,  # type: ignore[arg-type]  # it makes a string of a path
+        calibration=calibration,  # type: ignore[arg-type]
+        group_size=group_size,
+        quantize_embeddings=quantize_embeddings,
+        head_format=head_format,
     )
     check_max_sms(max_sms, device, example_inputs is not None)
     where = find_destination(target, jetpack, device)
@@ -93,6 +101,7 @@ def compile(
         from edgellm.api.modules.compiled import compile_module
 
         refuse_unavailable(quantize=quantize, draft=draft, speculate=speculate, kv_cache=kv_cache)
+        refuse_unavailable(head_format=head_format)
         return compile_module(model, example_inputs, dynamic_shapes, where, options, fallback, freeze)
     if dynamic_shapes is not None or fallback:
         raise EdgeLLMError("dynamic_shapes and fallback are for plain modules, and need example_inputs.")

@@ -15,22 +15,29 @@ from edgellm.frontend.source import Source
 from edgellm.frontend.trace import refusal, trace
 from edgellm.frontend.weights import Weights
 from edgellm.ir import Module, Value
-from edgellm.ir.packing import Packing
+from edgellm.ir.packing import PARTS, Packing
 from edgellm.passes import portable_passes, run_passes
 from edgellm.passes.join_drafter import NAMESPACE, join_drafter
+from edgellm.passes.pack import part_name
 
 
 class CompiledDrafter:
     """Its methods take and give the names that the bundle has."""
 
-    def __init__(self, target: Source, source: Source, module: Module) -> None:
-        """`module` is the target model's, after the portable passes. It gets the drafter's graphs."""
+    def __init__(self, low_bits: LowBits, source: Source, module: Module) -> None:
+        """`low_bits` and `module` are the target model's, after the portable passes. That gets the drafter's graphs."""
+        target, shared = low_bits.source, dict[str, str]()
         self.target, self.source, self.low_bits = target, source, LowBits(source)
         with naming_draft(target):
             own = source.trace() if isinstance(source, Eagle3Source) else trace(source)
+            if isinstance(source, Eagle3Source):
+                shared = source.shared_weights([*low_bits.tables, *module.inputs("weight")])
+            for name, theirs in list(shared.items()):
+                if theirs in low_bits.tables:
+                    self.low_bits.share_table(name, low_bits.packings[theirs])
+                    shared |= {part_name(name, part): part_name(theirs, part) for part in PARTS}
             with refusing(source.model, refusal):
                 run_passes(own, portable_passes(*self.low_bits.choosers))
-            shared = source.shared_weights(module) if isinstance(source, Eagle3Source) else {}
         join_drafter(module, own, shared)
         self.values = {NAMESPACE + name: value for name, value in own.inputs("weight").items() if name not in shared}
         self._weights = Weights(own, source, self.low_bits.parts)

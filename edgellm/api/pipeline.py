@@ -7,13 +7,15 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from edgellm import bundle
 from edgellm.api.drafter import CompiledDrafter, open_drafter_weights
 from edgellm.base.artifacts import Artifacts
-from edgellm.base.options import Options
+from edgellm.base.options import SELF, Options
 from edgellm.base.targets import GIB, Target
+from edgellm.frontend.calibration.walk import Calibration
 from edgellm.frontend.export import refusing
 from edgellm.frontend.families.choice import open_source
 from edgellm.frontend.families.encoder_decoder import trace_encoder_decoder
@@ -29,6 +31,7 @@ from edgellm.ir import Module, Value
 from edgellm.kernels.nvrtc import compile_kernel, cubin_key
 from edgellm.lowering.destination import Destination
 from edgellm.passes import portable_passes, run_passes
+from edgellm.passes.pack import part_name
 from edgellm.passes.plan import Plan
 
 Progress = Callable[[str], None]  # is told what starts now
@@ -44,6 +47,7 @@ class Analysis:
     manifest: bundle.Manifest
     low_bits: LowBits
     drafter: CompiledDrafter | None
+    calibration: Calibration | None
 
     @property
     def available_memory(self) -> int | None:
@@ -86,16 +90,18 @@ def from_source(model: object, options: Options, work: Callable[[Source], Analys
 def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
     progress("Tracing the model")
     options, generation = source.options, source.generation_defaults()
+    calibration = Calibration(source) if options.calibration else None
     module, task = _trace(source)
     link = "plugin" if options.link == "plugin" else "split"
     low_bits = LowBits(source)
     progress("Running the passes")
     with refusing(source.model, refusal):
         reports = run_passes(module, portable_passes(*low_bits.choosers))
+    low_bits.require_tables()
     drafter = None
     if source.drafter:
         progress("Tracing the drafter")
-        drafter = CompiledDrafter(source, source.drafter, module)
+        drafter = CompiledDrafter(low_bits, source.drafter, module)
     packings = low_bits.packings | (drafter.packings if drafter else {})
     with refusing(source.model, refusal):
         plan = Plan(module, target, options.kernels, source.context, link, options.speculate, options.prefix_cache)
@@ -117,8 +123,11 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
         packed={name: packing.format for name, packing in packings.items()},
         rounded_inputs=[name for name, packing in packings.items() if packing.quantize_inputs],
         task=task,
+        rounded={name: packing.group for name, packing in low_bits.rounded.items()},
+        tables=low_bits.tables,
+        calibration="" if not calibration else "text" if calibration.texts else SELF,
     )
-    return Analysis(source, module, plan, manifest, low_bits, drafter)
+    return Analysis(source, module, plan, manifest, low_bits, drafter, calibration)
 
 
 @suspecting_release()
@@ -157,6 +166,7 @@ def _write(where: Destination, folder: Path, progress: Progress, build: bool, so
     unused = source.bind({name for value in own for name in weights.origins(value)})
     manifest.unused_tensors = [key for key in unused if key not in low_bits.scales_used]
     low_bits.report_wide({name for value in own for name in weights.leaves(value)})
+    low_bits.report_kept()
     if drafter:
         drafter.bind()
     manifest.random_weights = [name for name, value in plan.weights.items() if owner(value).is_random(value)]
@@ -165,9 +175,13 @@ def _write(where: Destination, folder: Path, progress: Progress, build: bool, so
     if build:
         manifest.engines = where.engines
         _build(plan, manifest, where, Artifacts([folder]), progress)
-    progress("Writing the weights")
     stored = [value for name, value in plan.weights.items() if name not in manifest.random_weights]
-    bundle.write_weights(folder, stored, lambda value: owner(value).blocks(value))
+    with TemporaryDirectory(dir=folder) as scratch:  # the system's folder may be in memory
+        if analysis.calibration:
+            calibrated, places = analysis.calibration.run(low_bits, Path(scratch), progress), weights.places(own)
+            manifest.calibrated = {name: places[part_name(name, "codes")] for name in calibrated}
+        progress("Writing the weights")
+        bundle.write_weights(folder, stored, lambda value: owner(value).blocks(value))
     bundle.write_description(folder, manifest, analysis.module)
     return analysis
 

@@ -26,6 +26,9 @@ DEFAULT_DRAFTS = 3  # of a drafter with weights. N-grams cost nothing, and get t
 MAX_LOGPROBS = 20  # of the likeliest tokens, reported beside each new one
 DEFAULT_IMAGE_TOKENS, MAX_IMAGE_TOKENS = 1280, 16384
 MAX_ASPECT = 200  # of an image's sides
+ROUNDED_FORMATS = ("int4", "int8", "fp8", "nvfp4")
+GROUP_SIZES = (32, 64, 128, 256)
+SELF = "self"  # the one `calibration` that is not a file
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,10 @@ class Options:
     max_image_tokens: int | None = None
     prefix_cache: bool = True
     draft: str | None = None  # NGRAM, or a hub id or folder. With none, `speculate` takes the checkpoint's MTP head
+    calibration: str | tuple[str, ...] | None = None  # SELF, a text file, or texts
+    group_size: int | None = None
+    quantize_embeddings: bool = False
+    head_format: str | None = None  # of the head and the embeddings, where they are rounded
 
     def __post_init__(self) -> None:
         if self.dtype is not None:  # it may be a torch.dtype
@@ -55,14 +62,12 @@ class Options:
         check_choice("dtype", self.dtype, (None, *DTYPES))
         check_choice("kernels", self.kernels, ("auto", "none"))
         check_choice("link", self.link, ("auto", "split", "plugin"))
-        for name in ("quantize", "kv_cache"):  # formats are often written in capitals
+        for name in ("quantize", "kv_cache", "head_format"):  # formats are often written in capitals
             object.__setattr__(self, name, str(value).lower() if (value := getattr(self, name)) else None)
-        check_choice("quantize", self.quantize, (None, "int4", "fp8", "nvfp4"))
+        self._settle_rounding()
         check_choice("activations", self.activations, ("auto", "float", "rounded"))
         check_choice("kv_cache", self.kv_cache, (None, "fp8"))
         check_integer("speculate", self.speculate, 0, MAX_DRAFTS)
-        if self.quantize_head and not self.quantize:
-            raise EdgeLLMError("quantize_head goes with quantize. Give a format too.")
         check_integer("max_batch", self.max_batch, 1, MAX_BATCH)
         check_integer("prefill_chunk", self.prefill_chunk, 2, 4096)
         if self.max_context is not None:
@@ -86,6 +91,35 @@ class Options:
     def speculation_option(self) -> str:
         """The one to name in a refusal; empty with no speculation."""
         return "draft" if self.draft else "speculate" if self.speculate else ""
+
+    def _settle_rounding(self) -> None:
+        check_choice("quantize", self.quantize, (None, *ROUNDED_FORMATS))
+        check_choice("head_format", self.head_format, (None, *ROUNDED_FORMATS))
+        check_flag("quantize_embeddings", self.quantize_embeddings)
+        table = next((name for name in ("quantize_head", "quantize_embeddings") if getattr(self, name)), None)
+        if table and not (self.quantize or self.head_format):
+            raise EdgeLLMError(f"{table} goes with quantize. Give a format too, or for it alone, head_format.")
+        if self.head_format and not table:
+            raise EdgeLLMError("head_format goes with quantize_head or quantize_embeddings. Give one of them too.")
+        if self.group_size is not None:
+            if not isinstance(self.group_size, int) or self.group_size not in GROUP_SIZES:
+                raise EdgeLLMError(f"group_size must be one of {GROUP_SIZES}, not {self.group_size!r}.")
+            if self.quantize not in ("int4", "int8"):
+                raise EdgeLLMError('group_size goes with quantize="int4" or "int8". Other formats have their own.')
+        if (given := self.calibration) is None:
+            return
+        if isinstance(given, os.PathLike):
+            given = os.path.join(os.curdir, os.path.expanduser(given))
+        elif isinstance(given, list):
+            given = tuple(given)
+        texts = given if isinstance(given, tuple) else (given,)
+        if not all(isinstance(text, str) for text in texts) or not any(text.strip() for text in texts):
+            raise EdgeLLMError(f'calibration must be "{SELF}", a text file, or a list of strings that has some text.')
+        if not self.quantize:
+            raise EdgeLLMError("calibration goes with quantize. Give a format too.")
+        if self.random_weights:
+            raise EdgeLLMError("calibration does not go with random_weights, which have no values yet. Leave one out.")
+        object.__setattr__(self, "calibration", given)
 
     def _settle_draft(self) -> None:
         if isinstance(self.draft, os.PathLike):

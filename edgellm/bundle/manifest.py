@@ -40,6 +40,10 @@ class Manifest:
     frozen: bool = False  # whether a plain module's weights are constants of its engine
     digests: dict[str, str] = field(default_factory=dict)  # by file name; of the weights, only the header
     draft: str = ""  # "ngram", or where the drafter came from. Empty for an MTP head, and with no speculation
+    rounded: dict[str, int] = field(default_factory=dict)  # the group size of each matrix that was rounded from floats
+    tables: list[str] = field(default_factory=list)  # those that are looked up in low bits, as embeddings
+    calibration: str = ""  # "self", or "text" for the user's
+    calibrated: dict[str, list[Any]] = field(default_factory=dict)  # each one's tensor of codes, and first row there
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(Manifest).items():

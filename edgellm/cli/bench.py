@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from edgellm.base.options import Options, check_max_sms
+from edgellm.base.options import check_max_sms
 from edgellm.base.paths import user_path
 from edgellm.cli import flags
 from edgellm.cli.output import emit, progress, size
@@ -33,6 +33,9 @@ def bench(
     random_weights: flags.RandomWeights = False,
     max_sms: Annotated[int | None, Option(help="Run on at most this many of the GPU's SMs.")] = None,
     draft: flags.Draft = None,
+    group_size: flags.GroupSize = None,
+    quantize_embeddings: flags.QuantizeEmbeddings = False,
+    head_format: flags.HeadFormat = None,
 ) -> None:
     """Time a model on this GPU, against the rate at which its memory can be read."""
     from edgellm.api.loading import compile_model
@@ -41,8 +44,7 @@ def bench(
     from edgellm.tools.bench import measure
     from edgellm.tools.bench.module import bench_module
 
-    options = Options(dtype, max_context, kernels=kernels, random_weights=random_weights)
-    options = replace(options, quantize=quantize, quantize_head=quantize_head, speculate=speculate, draft=draft)
+    options = flags.options_among(locals())
     case = measure.Case(context, new_tokens, batch, repeats, temperature, profile)
     with progress() as tell:
         if is_compiled(model, "auto", options):

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from edgellm.base.text_files import NUL_BYTES
 from edgellm.cli.answer import print_answer, user_message
-from edgellm.cli.text import NUL_BYTES
 from edgellm.errors import ContextLengthError, EdgeLLMError
 from edgellm.generation.prompts import encode
 from edgellm.tasks.images import encode_images

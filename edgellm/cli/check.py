@@ -25,6 +25,10 @@ def check(
     kv_cache: flags.KvCache = None,
     prefix_cache: flags.PrefixCache = True,
     draft: flags.Draft = None,
+    group_size: flags.GroupSize = None,
+    quantize_embeddings: flags.QuantizeEmbeddings = False,
+    head_format: flags.HeadFormat = None,
+    calibration: flags.Calibration = None,
 ) -> None:
     """Say from the config alone whether a model compiles and fits."""
     options = flags.options_among(locals())

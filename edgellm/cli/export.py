@@ -35,6 +35,10 @@ def export(
     kv_cache: flags.KvCache = None,
     prefix_cache: flags.PrefixCache = True,
     draft: flags.Draft = None,
+    group_size: flags.GroupSize = None,
+    quantize_embeddings: flags.QuantizeEmbeddings = False,
+    head_format: flags.HeadFormat = None,
+    calibration: flags.Calibration = None,
 ) -> None:
     """Compile a model, and write it as a bundle."""
     options = flags.options_among(locals())
@@ -64,4 +68,7 @@ def export(
     report = {"bundle": str(output), "engines": manifest.engines, **describe(manifest, result.plan)}
     unused = manifest.unused_tensors
     notes = [f"Left out {len(unused)} tensors that the bundle does not use, such as {unused[0]}."] if unused else []
+    could_calibrate = not (calibration or random_weights or result.source.model.config.is_encoder_decoder)
+    if could_calibrate and manifest.quantize in ("int4", "nvfp4"):
+        notes.append("Weights were rounded to the nearest. --calibration self takes longer, and is more accurate.")
     emit(report, as_json, [*summary(report), *notes, f"Wrote {output}. {manifest.engine_note}"])

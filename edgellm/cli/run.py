@@ -55,6 +55,10 @@ def run(
     draft: flags.Draft = None,
     json_schema: Annotated[Path | None, Option(metavar="FILE", help="Answer in JSON that fits this schema.")] = None,
     regex: Annotated[str | None, Option(help="Answer with text that matches this.")] = None,
+    group_size: flags.GroupSize = None,
+    quantize_embeddings: flags.QuantizeEmbeddings = False,
+    head_format: flags.HeadFormat = None,
+    calibration: flags.Calibration = None,
 ) -> None:
     """Answer a prompt, or hold a chat."""
     options = flags.options_among(locals())

@@ -47,6 +47,10 @@ def serve(
     draft: flags.Draft = None,
     vision: flags.Vision = None,
     max_image_tokens: flags.MaxImageTokens = None,
+    group_size: flags.GroupSize = None,
+    quantize_embeddings: flags.QuantizeEmbeddings = False,
+    head_format: flags.HeadFormat = None,
+    calibration: flags.Calibration = None,
 ) -> None:
     """Serve models through OpenAI's and Anthropic's APIs."""
     options = flags.options_among(locals())

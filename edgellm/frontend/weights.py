@@ -36,6 +36,16 @@ class Weights:
         leaves = [value for node in ancestors([recipe]) for value in node.inputs if value.producer is None]
         return {name for leaf in leaves for name in self.leaves(leaf)}
 
+    def places(self, weights: Iterable[Value]) -> dict[str, list[Any]]:
+        """For each tensor whose rows lie unchanged in one of `weights`: that one's name, and the first such row."""
+        places = {}
+        for weight in weights:
+            value, row = self._resolve(weight), 0
+            for piece in value.node.inputs if value.op == "cat" and value.node.attrs["axis"] == 0 else [value]:
+                places[piece.name] = [weight.name, row]
+                row += piece.dim(0) if piece.rank else 0
+        return places
+
     def is_random(self, weight: Value) -> bool:
         leaves = self.leaves(weight)
         return any(not self.parts[n].pieces if n in self.parts else self.source.is_random(n) for n in leaves)
@@ -61,14 +71,15 @@ class Weights:
             return (piece.permute(order) for piece in self._pieces(value.node[0]))
         if (part := self.parts.get(value.name)) and part.pieces:
             return (piece for piece in part.pieces(self._rows) if piece is not None)
-        return [self._compute(value)] if value.producer else self.source.pieces(value.name)
+        return [self.whole(value)] if value.producer else self.source.pieces(value.name)
 
     def _resolve(self, value: Value) -> Value:
         return self.recipes.get(value.name, value) if value.producer is None else value
 
-    def _compute(self, value: Value) -> torch.Tensor:
+    def whole(self, value: Value) -> torch.Tensor:
+        """Of a float weight."""
         value = self._resolve(value)
         if value.producer is None:
             return self.source.tensor(value.name).to("cpu", torch_dtype(value.dtype))
-        operands = [None if operand is None else self._compute(operand) for operand in value.node.operands]
+        operands = [None if operand is None else self.whole(operand) for operand in value.node.operands]
         return run_node(value.node, operands, {})[value.node.outputs.index(value)]

@@ -20,17 +20,32 @@ class Format(NamedTuple):
     largest: float  # magnitude of a code
     mantissa: int = 0  # bits; 0 for integers
 
+    @property
+    def is_integer(self) -> bool:
+        return not self.mantissa
 
-FORMATS = {"int4": Format(4, 8), "fp8": Format(8, 448, 3), "nvfp4": Format(4, 6, 1)}
+    @property
+    def zero(self) -> int:
+        """The code of 0, where a matrix has no zeros of its own."""
+        return 1 << self.bits - 1 if self.is_integer else 0
+
+
+# In the order of the kernels' enum. MXFP4 is held as NVFP4 is, with a power of two for each 32 codes as its scales.
+FORMATS = {
+    "int4": Format(4, 7),
+    "fp8": Format(8, 448, 3),
+    "nvfp4": Format(4, 6, 1),
+    "int8": Format(8, 127),
+    "mxfp4": Format(4, 6, 1),
+}
 PARTS = ("codes", "scales", "zeros", "factors")
-NVFP4_GROUP = 16
-INT4_ZERO = 8  # where there are no zeros
+NVFP4_GROUP, MXFP4_GROUP = 16, 32
 # `quantized_linear` takes its input and its weight at these scales, which keep its sums within float16.
 INPUT_SCALE, WEIGHT_SCALE = 2.0**-7, 2.0**-8
 
 
 def span(format: str) -> float:
-    """The largest magnitude that a float format holds at a factor of 1. NVFP4's codes have FP8 scales."""
+    """The largest magnitude that a format holds at a factor of 1. NVFP4's codes have FP8 scales."""
     return FORMATS[format].largest * (FORMATS["fp8"].largest if format == "nvfp4" else 1)
 
 

@@ -6,10 +6,11 @@ The plain form is arithmetic alone, so it needs no type that a GPU or a TensorRT
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from edgellm.ir import DType, Value
 from edgellm.ir.ops import T, require
-from edgellm.ir.packing import FORMATS, INT4_ZERO, Packing
+from edgellm.ir.packing import FORMATS, Packing
 from edgellm.ir.rewrite import Rewriter
 from edgellm.ops.lazy_torch import Tensor, torch_dtype
 from edgellm.ops.low_bit import by_column, decode, from_words
@@ -49,12 +50,21 @@ def reference(
 ) -> Tensor:
     """(code - zero) * scale * factor, rounded once."""
     values = decode(from_words(codes, FORMATS[format].bits, inner), format)
-    if format == "int4":
-        values -= INT4_ZERO if zeros is None else by_column(from_words(zeros, 8), group, inner)
+    if FORMATS[format].is_integer:
+        values -= FORMATS[format].zero if zeros is None else by_column(from_words(zeros, 8), group, inner)
     if scales is not None:
         by_group = scales.float() if scales.is_floating_point() else decode(from_words(scales, 8), "fp8")
         values *= by_column(by_group, group, inner)
     return values.mul_(factors).to(torch_dtype(dtype))
+
+
+def dense(parts: Sequence[Tensor | None], packing: Packing, inner: int) -> Tensor:
+    """The float32 matrix that a packing's parts mean."""
+    codes, scales, zeros, factors = parts
+    assert codes is not None
+    assert factors is not None
+    format, group = packing.format, packing.group
+    return reference(codes, scales, zeros, factors, format=format, inner=inner, group=group, dtype=DType.F32)
 
 
 def plain_form(
@@ -74,8 +84,8 @@ def plain_form(
         return b.slice(b.repeat_interleave(by_group, by_group.rank - 1, group), -1, 0, inner)
 
     values = b.slice(_fields(b, codes, FORMATS[format].bits), -1, 0, inner)
-    if format == "int4":
-        values = b.sub(values, spread(_fields(b, zeros, 8)) if zeros else INT4_ZERO)
+    if FORMATS[format].is_integer:
+        values = b.sub(values, spread(_fields(b, zeros, 8)) if zeros else FORMATS[format].zero)
     else:
         values = _decode(b, values, format)
     if scales:

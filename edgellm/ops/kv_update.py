@@ -20,9 +20,8 @@ def type_rule(cache: T, new: T, past: T) -> T:
 
 def reference(cache: Tensor, new: Tensor, past: Tensor) -> Tensor:
     """Writes new[B, S, G, D] into cache[B, G, T, D], in place. Position p goes to slot p mod T."""
-    for sequence, start in enumerate(past.tolist()):
-        slots = (start + torch.arange(new.shape[1])) % cache.shape[2]
-        cache[sequence, :, slots] = new[sequence].transpose(0, 1)
+    slots = (past[:, None] + torch.arange(new.shape[1])) % cache.shape[2]
+    cache[torch.arange(len(past))[:, None], :, slots] = new
     return cache
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import ml_dtypes
 import numpy as np
 
@@ -12,24 +14,35 @@ _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 VALUES = {  # of each code
     "int4": np.arange(16, dtype=np.float32),
     "fp8": np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32),
-    "nvfp4": np.concatenate([_E2M1, -_E2M1]),
+    "int8": np.arange(256, dtype=np.float32),
+    **dict.fromkeys(("nvfp4", "mxfp4"), np.concatenate([_E2M1, -_E2M1])),
 }
 
 
 def to_words(fields: Tensor, bits: int) -> Tensor:
     """From one field in each uint8, along the last axis."""
     fields = torch.nn.functional.pad(fields, (0, -fields.shape[-1] % (32 // bits)))
-    return (fields if bits == 8 else fields[..., ::2] | fields[..., 1::2] << 4).contiguous().view(torch.int32)
+    return _viewed(fields if bits == 8 else fields[..., ::2] | fields[..., 1::2] << 4, torch.int32)
 
 
 def from_words(words: Tensor, bits: int, count: int | None = None) -> Tensor:
     """The first `count` fields of each row of any integer type, one in each uint8."""
-    octets = words.contiguous().view(torch.uint8)
+    octets = _viewed(words, torch.uint8)
     return (octets if bits == 8 else torch.stack([octets & 15, octets >> 4], -1).flatten(-2))[..., :count]
 
 
+def _viewed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Through one axis, since a contiguous tensor's axis of size 1 may have a stride that `view` refuses."""
+    return x.contiguous().flatten().view(dtype).view(*x.shape[:-1], x.shape[-1] * x.itemsize // dtype.itemsize)
+
+
 def decode(codes: Tensor, format: str) -> Tensor:
-    return torch.from_numpy(VALUES[format]).index_select(0, codes.flatten().int()).view(codes.shape)
+    return _values(format, codes.device).index_select(0, codes.flatten().int()).view(codes.shape)
+
+
+@cache
+def _values(format: str, device: torch.device) -> Tensor:
+    return torch.from_numpy(VALUES[format]).to(device)
 
 
 def encode(x: Tensor, format: str) -> Tensor:

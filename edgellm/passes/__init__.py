@@ -50,9 +50,8 @@ class PassReport:
     seconds: float
 
 
-def portable_passes(packings: Chooser | None = None, cache_factors: Factors | None = None) -> list[Pass]:
-    """These depend on no target. A bundle stores their result."""
-    pack: list[Pass] = [partial(pack_weights, choose=packings), simplify] if packings else []
+def fusing_passes() -> list[Pass]:
+    """The first of the portable passes. After them each matrix has the name that it is packed under."""
     return [
         fold_empty,
         simplify,
@@ -64,6 +63,14 @@ def portable_passes(packings: Chooser | None = None, cache_factors: Factors | No
         fuse_attention,
         fuse_query_scale,
         fuse_head_repeat,
+    ]
+
+
+def portable_passes(packings: Chooser | None = None, cache_factors: Factors | None = None) -> list[Pass]:
+    """These depend on no target. A bundle stores their result."""
+    pack: list[Pass] = [partial(pack_weights, choose=packings), simplify] if packings else []
+    return [
+        *fusing_passes(),
         *pack,
         fuse_siblings,
         simplify,

@@ -1,4 +1,7 @@
-"""Gives each GEMM whose matrix is low-bit a `dequantize` for its weight. Kernels later read the operands of that."""
+"""Gives each GEMM whose matrix is low-bit a `dequantize` for its weight. Kernels later read the operands of that.
+
+A low-bit embedding's parts are looked up, and only those rows are dequantized.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from edgellm.ir.rewrite import Rewriter, rewrite
 from edgellm.ops.fusion import routers
 from edgellm.passes.scopes import layer_of
 
-Place = Literal["layer", "router", "outside", "shared"]  # the last is the model's own matrix, in its drafter
+Place = Literal["layer", "router", "outside", "lookup", "shared"]  # the last is the model's own matrix, in its drafter
 Chooser = Callable[[Value, Place], Packing | None]
 GEMMS = ("linear", "expert_linear")
 
@@ -32,7 +35,17 @@ def _pack(graph: Graph, choose: Chooser, shared: set[str]) -> int:
     def weight(name: str, type: TensorType, part: str = "") -> Value:
         return added.setdefault(name, Value(type, name, "weight", kind="zero_points" if part == "zeros" else ""))
 
+    def dequantized(b: Rewriter, matrix: Value, packing: Packing, rows: Value | None = None) -> Value:
+        parts = packing.parts(matrix.shape[:-1], matrix.dim(-1))
+        operands = [weight(part_name(matrix.name, part), type, part) if type else None for part, type in parts.items()]
+        operands = [b.op("index_select", part, rows, axis=0) if part and rows else part for part in operands]
+        how = {name: getattr(packing, name) for name in ("format", "group", "quantize_inputs")}
+        return b.op("dequantize", *operands, inner=matrix.dim(-1), dtype=matrix.dtype, **how)
+
     def rule(b: Rewriter, node: Node) -> Value | None:
+        if node.op == "index_select" and (table := node[0]).role == "weight" and table.rank == 2:
+            packing = choose(table, "lookup") if node.attrs["axis"] == 0 else None
+            return dequantized(b, table, packing, node[1]) if packing else None
         if node.op not in GEMMS or (matrix := node[1]).role != "weight":
             return None
         place: Place = "router" if node in routing else "layer" if layer_of(node) else "outside"
@@ -51,10 +64,7 @@ def _pack(graph: Graph, choose: Chooser, shared: set[str]) -> int:
             order = vector(packing.order, DType.I32)
             op, x = ("gather", b.expand(x, order.shape)) if by_expert else ("index_select", x)
             x = b.op(op, x, order, axis=x.rank - 1)
-        parts = packing.parts(matrix.shape[:-1], inner)
-        operands = [weight(part_name(matrix.name, part), type, part) if type else None for part, type in parts.items()]
-        how = {name: getattr(packing, name) for name in ("format", "group", "quantize_inputs")}
-        return b.op(node.op, x, b.op("dequantize", *operands, inner=inner, dtype=x.dtype, **how), node.operands[2])
+        return b.op(node.op, x, dequantized(b, matrix, packing), node.operands[2])
 
     count = rewrite(graph, rule)
     graph.inputs += added.values()

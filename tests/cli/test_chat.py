@@ -153,7 +153,7 @@ def test_wide_text_with_no_byte_order_mark_is_refused(cli, model, encoding, tmp_
 
 
 def test_a_huge_prompt_is_not_read_to_its_end(cli, monkeypatch):
-    monkeypatch.setattr("edgellm.cli.text.MAX_BYTES", 2**20)
+    monkeypatch.setattr("edgellm.base.text_files.MAX_BYTES", 2**20)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(data := io.BytesIO(b"a" * 2**22)))
     assert "over 1 MiB in standard input" in cli("run", "/no/model", "-", status=2).err
     assert data.tell() == 2**20 + 1

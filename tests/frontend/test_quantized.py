@@ -100,7 +100,7 @@ def test_siblings_are_joined_around_a_float_one_and_a_head_stays_packed(tmp_path
     ("settings", "named"),
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ({"quant_method": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "quark"}, "quark"),
         ({"quant_method": "gptq", "bits": 8}, "8-bit GPTQ"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "GPTQ marlin"),
         ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "AWQ gemv"),
@@ -109,9 +109,9 @@ def test_siblings_are_joined_around_a_float_one_and_a_head_stays_packed(tmp_path
             {
                 "quant_method": "compressed-tensors",
                 "format": "int-quantized",
-                "config_groups": {"0": {"weights": {"type": "int", "num_bits": 8}}},
+                "config_groups": {"0": {"weights": {"type": "int", "num_bits": 2}}},
             },
-            "int-quantized",
+            r"int-quantized \(int2\)",
         ),
     ],
 )
@@ -171,7 +171,7 @@ def test_a_mixed_config_lists_experts_as_one_or_one_by_one(tmp_path, entry):
     assert scheme.guess("model.layers.1.mlp.shared_experts.up_proj.weight") is None
 
 
-@pytest.mark.parametrize(("format", "error"), [("int4", 0.105), ("fp8", 0.028), ("nvfp4", 0.1)])
+@pytest.mark.parametrize(("format", "error"), [("int4", 0.105), ("int8", 0.008), ("fp8", 0.028), ("nvfp4", 0.1)])
 def test_rounding_is_as_close_as_the_format_allows(format, error):
     weight = torch.randn(64, 200, generator=torch.Generator().manual_seed(0)) * torch.logspace(-4, 1, 64)[:, None]
     weight[5] = 0
@@ -185,6 +185,7 @@ ROUNDED = [
     ("nvfp4", "qwen3", True),
     ("fp8", "qwen3-moe", False),
     ("fp8", "jamba", False),
+    ("int8", "qwen3", True),
     ("int4", "nemotron-h", False),
     ("int4", "kimi", False),
 ]
@@ -202,7 +203,7 @@ def test_quantize_rounds_the_layers_and_the_head_if_asked(tmp_path, format, name
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernels", ["auto", "none"])
-@pytest.mark.parametrize("format", ["int4", "fp8", "nvfp4"])
+@pytest.mark.parametrize("format", ["int4", "int8", "fp8", "nvfp4"])
 def test_a_rounded_model_verifies_on_the_gpu(tmp_path, format, kernels):
     tiny.model("qwen3", **SIZES).save_pretrained(tmp_path)
     options = {"quantize": format, "quantize_head": True, "kv_cache": "fp8" if format == "fp8" else None}
@@ -210,10 +211,10 @@ def test_a_rounded_model_verifies_on_the_gpu(tmp_path, format, kernels):
 
 
 @pytest.mark.parametrize("where", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("format", ["int4", "nvfp4"])
+@pytest.mark.parametrize("format", ["int4", "int8", "nvfp4"])
 def test_random_low_bit_weights_are_the_same_on_each_device(tmp_path, where, format):
     tiny.config("qwen3", **SIZES).save_pretrained(tmp_path)
-    options = {"quantize": format, "quantize_head": True, "random_weights": True, **SHAPE}
+    options = {"quantize": format, "quantize_head": True, "head_format": format, "random_weights": True, **SHAPE}
     ours, expected = (
         logits_of(session_on(each, tmp_path, **options), [TEXT[0][:9]], 1)[0] for each in (where, "reference")
     )

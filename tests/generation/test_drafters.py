@@ -83,6 +83,8 @@ ALWAYS = ("ngram-recurrent", "ngram-groups", "model-scan", "model-rings", "eagle
 @functools.cache
 def compiled(pair, max_batch=3):
     """Engines and kernels are built when it is loaded."""
+    if pair == "ngram-groups":
+        pytest.importorskip("transformers", "5.27")  # 5.17 has an earlier form of this model, which is refused
     with tempfile.TemporaryDirectory() as folder, mock.patch("edgellm.api.pipeline._build"):
         target, source, options, drafter = PAIRS[pair](Path(folder))
         options |= {"max_context": CONTEXT, "prefill_chunk": 16, "max_batch": max_batch}

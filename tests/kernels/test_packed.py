@@ -14,9 +14,13 @@ PACKINGS = {
     "int4 by 128": Packing("int4", 128, F16, zeros=True),
     "int4 by 32": Packing("int4", 32, F32),
     "int4 by row": Packing("int4", zeros=False),
+    "int8": Packing("int8"),
+    "int8 by 32": Packing("int8", 32, F16, zeros=True),
+    "mxfp4": Packing("mxfp4", 32),
 }
 SOME = [("nvfp4", BF16), ("nvfp4", F16), ("nvfp4", F32), ("fp8", BF16), ("fp8 blocks", F16), ("fp8 blocks", F32)]
 SOME += [("int4 by 128", BF16), ("int4 by 128", F16), ("int4 by 32", BF16), ("int4 by 32", F32)]
+SOME += [("int8", F16), ("int8 by 32", BF16), ("mxfp4", BF16)]
 REST = [(name, dtype) for name in PACKINGS for dtype in (F16, BF16, F32) if (name, dtype) not in SOME]
 FEW, MANY = [{"batch": 1}, {"batch": 5}, {"batch": 8}], [{"batch": 150}, {"batch": 9}]
 
@@ -41,7 +45,7 @@ def test_long_and_tall_matrices(gpu, name, dtype):
     check(gpu, *residual_gemm(name, dtype, 150, 5120, 300), at=MANY, expect=["gemm"])
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "fp8 blocks", "int4 by 128"])
+@pytest.mark.parametrize("name", ["nvfp4", "fp8 blocks", "int4 by 128", "int8", "mxfp4"])
 def test_plain_layers_unpack_every_code(device, name):
     c = Case()
     check(device, c, c.packed(PACKINGS[name], F32, 20, 200), kernels="none", expect=["engine"])
@@ -72,7 +76,7 @@ def test_experts(device, rows, expect):
 
 @pytest.mark.parametrize("target", ["sm80", "sm87", "sm110", "sm120"])
 def test_both_compile_for_each_target(target):
-    for name, dtype, rows in (("nvfp4", BF16, 4), ("fp8", F16, 1), ("int4 by 128", BF16, 32)):
+    for name, dtype, rows in (("nvfp4", BF16, 4), ("fp8", F16, 1), ("int4 by 128", BF16, 32), ("int8", BF16, 2)):
         case, out = residual_gemm(name, dtype, rows)
         kernel = plan(case.module_of(out), TARGETS[target]).nodes[0].attrs["launch"].kernel
         assert compile_kernel(kernel, TARGETS[target]).startswith(b"\x7fELF")

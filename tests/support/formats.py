@@ -145,6 +145,30 @@ def ct_int4(layer, group, symmetric, shuffled):
     return tensors | ({} if symmetric else {"weight_zero_point": pack(zeros, torch.int32, 0)}), weight
 
 
+def ct_int8(layer, group, symmetric, packed):
+    """A `group` of 0 is a whole row. Packed codes and zeros are stored with 128 added."""
+    if layer.weight.shape[1] % (group := group or layer.weight.shape[1]):
+        return None
+    groups = layer.weight.unflatten(1, (-1, group))
+    low, high = groups.aminmax(dim=2, keepdim=True)
+    scale = torch.maximum(-low, high) / 127.5 if symmetric else (high - low) / 255
+    zeros = 0 * low if symmetric else (-128 - low / scale).round().clamp(-128, 127)
+    codes = ((groups / scale).round() + zeros).clamp(-128, 127)
+    weight, codes, zeros = ((codes - zeros) * scale).flatten(1), codes.flatten(1), zeros[..., 0]
+
+    def words(numbers):
+        octets = pad((numbers + 128).to(torch.uint8), (0, -numbers.shape[1] % 4))
+        return octets.flatten().view(torch.int32).view(len(numbers), -1)
+
+    if packed:
+        tensors = {"weight_packed": words(codes), "weight_shape": torch.tensor(weight.shape)}
+    else:
+        tensors = {"weight": codes.to(torch.int8)}
+    if not symmetric:
+        tensors["weight_zero_point"] = words(zeros.T).T if packed else zeros.to(torch.int8)
+    return tensors | {"weight_scale": scale[..., 0]}, weight
+
+
 def awq(layer, group):
     n, k = layer.weight.shape
     if n % 8 or k % group:
@@ -206,6 +230,13 @@ def ct_int4_format(group, symmetric=True, shuffled=False):
     return ct_format(encode, "pack-quantized", weights | {"actorder": "group" if shuffled else None})
 
 
+def ct_int8_format(group=0, symmetric=True, inputs=None):
+    weights = {"num_bits": 8, "type": "int", "strategy": "group" if group else "channel", "symmetric": symmetric}
+    encode = partial(ct_int8, group=group, symmetric=symmetric, packed=not inputs)
+    layout = "int-quantized" if inputs else "pack-quantized"
+    return ct_format(encode, layout, weights | {"group_size": group or None}, inputs)
+
+
 def plain_format(encode, **settings):
     return Format(encode, lambda _, floats: {"config.json": settings | {"modules_to_not_convert": floats}})
 
@@ -253,6 +284,9 @@ FORMATS = {
     "ct-w4a16": ct_int4_format(128),
     "ct-w4a16-asymmetric": ct_int4_format(32, symmetric=False),
     "ct-w4a16-actorder": ct_int4_format(64, shuffled=True),
+    "ct-w8a8": ct_int8_format(inputs={"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}),
+    "ct-w8a16": ct_int8_format(),
+    "ct-w8a16-asymmetric": ct_int8_format(64, symmetric=False),
     "block-fp8": plain_format(
         partial(tiled_fp8, rows=128, columns=128, suffix="weight_scale_inv"),
         quant_method="fp8",

@@ -49,8 +49,9 @@ class Case(Builder):
 
         codes = octets(range(127), range(128, 255)) if packing.format == "fp8" else octets(range(256), ())
         scales = octets(range(127), ()) if packing.scale_dtype is I32 else lambda rng, size: rng.uniform(0.2, 2, size)
-        typical = {"int4": 6, "fp8": 100, "nvfp4": 300}[packing.format] * inner**0.5
-        makers = codes, scales, octets(range(16), ()), lambda rng, size: rng.uniform(0.5, 1.5, size) / typical
+        typical = {"int4": 6, "int8": 100, "fp8": 100}.get(packing.format, 300) * inner**0.5
+        zeros = octets(range(256 if packing.format == "int8" else 16), ())
+        makers = codes, scales, zeros, lambda rng, size: rng.uniform(0.5, 1.5, size) / typical
         parts = [
             kind and self.input(kind.dtype, *kind.shape, role="weight", values=make)
             for kind, make in zip(packing.parts(tuple(rows), inner).values(), makers, strict=True)

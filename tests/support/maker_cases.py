@@ -1,5 +1,6 @@
 """The cases that hold formats.py to each format's makers, and the form in which their results are recorded."""
 
+import gzip
 import hashlib
 import json
 import math
@@ -120,6 +121,6 @@ def checkpoint_digest(folder):
 
 def read_recording(folder=RECORDING):
     """Each case's results by (name, kind), and ModelOpt's AWQ checkpoints and logits by kind."""
-    files = {name: json.loads((folder / f"{name}.json").read_text()) for name in formats.FORMATS}
+    files = {name: json.loads(gzip.decompress((folder / f"{name}.json.gz").read_bytes())) for name in formats.FORMATS}
     simulated = {kind: dict(np.load(folder / f"modelopt-awq-{kind}.npz")) for kind in SIMULATED}
     return {(name, kind): files[name][kind] for name, kind in CASES}, simulated

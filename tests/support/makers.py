@@ -157,6 +157,7 @@ def write_ct(name, model, folder):
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     presets = {"ct-nvfp4": "NVFP4", "ct-fp8": "FP8", "ct-fp8-channel": "FP8_DYNAMIC", "ct-fp8-block": "FP8_BLOCK"}
+    presets["ct-w8a8"] = "W8A8"
     scheme = preset_name_to_scheme(presets.get(name, "W4A16"), ["Linear"])
     layers, peaks = dict(model.named_modules()), formats.calibrate(model)
     ours = formats.FORMATS[name].describe([], [])["config.json"]["config_groups"]["group_0"]["weights"]

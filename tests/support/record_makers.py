@@ -7,6 +7,7 @@ from the recording is listed, and the exit status is 1 if there is any.
 """
 
 import argparse
+import gzip
 import json
 import os
 import shutil
@@ -69,7 +70,8 @@ def save(work, folder):
     folder.mkdir()
     for name in formats.FORMATS:
         results = {kind: results_of(work, name, kind) for kind in cases.KINDS}
-        (folder / f"{name}.json").write_text(json.dumps(results, indent=1, sort_keys=True) + "\n")
+        text = json.dumps(results, indent=1, sort_keys=True) + "\n"
+        (folder / f"{name}.json.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
     for kind in cases.SIMULATED:
         np.savez_compressed(folder / f"modelopt-awq-{kind}.npz", **simulation_of(work, kind))
 

@@ -15,12 +15,12 @@ import torch
 from torch import Tensor
 
 from edgellm.errors import CheckpointError
-from edgellm.frontend.checkpoint.scheme import FP8, NVFP4, Scheme, refuse
+from edgellm.frontend.checkpoint.scheme import FP8, MXFP4, NVFP4, Scheme, refuse
 from edgellm.ir import DType
-from edgellm.ir.packing import NVFP4_GROUP, PARTS, Packing
+from edgellm.ir.packing import FORMATS, MXFP4_GROUP, NVFP4_GROUP, PARTS, Packing
 from edgellm.ir.sizes import ceil_div
-from edgellm.ops.dequantize import reference as dequantize
-from edgellm.ops.low_bit import from_words, to_words
+from edgellm.ops.dequantize import dense
+from edgellm.ops.low_bit import encode, from_words, to_words
 
 FLOATS = {"F32": DType.F32, "F16": DType.F16, "BF16": DType.BF16, "F64": DType.F32}
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's eight rows lies
@@ -32,15 +32,16 @@ class Header(NamedTuple):
 
 
 class Layer:
-    shape: tuple[int, int]
+    shape: tuple[int, ...]  # as a float checkpoint has it
     packing: Packing
+    transposed = False  # whether that ends in [K, N]
 
     def __init__(self, name: str, headers: Mapping[str, Header], read: Callable[[str], Tensor], scheme: Scheme) -> None:
         self.name, self.headers, self.scheme, self._read = name, headers, scheme, read
         self.keys: list[str] = []  # of the tensors that it is made from
         self._describe()
         rounds = scheme.dynamic_inputs or bool(headers.keys() & {"input_scale", "input_global_scale"})
-        self.packing = replace(self.packing, quantize_inputs=rounds and self.packing.format != "int4")
+        self.packing = replace(self.packing, quantize_inputs=rounds and not FORMATS[self.packing.format].is_integer)
         self.smoothed = "pre_quant_scale" in headers and self.take("pre_quant_scale", self.shape[1:])
 
     def part(self, name: str) -> Tensor | None:
@@ -60,13 +61,8 @@ class Layer:
 
     def dense(self) -> Tensor:
         """The float32 matrix that it means."""
-        codes, scales, zeros, factors = map(self.part, PARTS)
-        assert codes is not None
-        assert factors is not None
-        packing, inner = self.packing, self.shape[1]
-        weight = dequantize(
-            codes, scales, zeros, factors, format=packing.format, inner=inner, group=packing.group, dtype=DType.F32
-        )
+        weight = dense([self.part(name) for name in PARTS], self.packing, self.shape[1])
+        weight = weight.mT if self.transposed else weight
         weight = weight if self.order is None else weight[:, self.order.argsort()]
         return weight if self.smoothing is None else weight * self.smoothing
 
@@ -77,22 +73,25 @@ class Layer:
         return codes is None or bool((codes == codes[:1]).all())
 
     def read(self, suffix: str) -> Tensor:
-        return self._read(f"{self.name}.{suffix}")
+        return self._read(self.key(suffix))
+
+    def key(self, suffix: str) -> str:
+        return f"{self.name}.{suffix}"
 
     def take(self, suffix: str, *allowed: tuple[int, ...], rank: int | None = None) -> tuple[int, ...]:
         """Counts the tensor as used, and returns its shape."""
         if suffix not in self.headers:
-            raise CheckpointError(f"The checkpoint lacks the tensor {self.name}.{suffix}. Is the download complete?")
+            raise CheckpointError(f"The checkpoint lacks the tensor {self.key(suffix)}. Is the download complete?")
         shape = self.headers[suffix].shape
         if (allowed and shape not in allowed) or rank not in (None, len(shape)) or 0 in shape:
             self.misshapen(suffix)
-        self.keys.append(f"{self.name}.{suffix}")
+        self.keys.append(self.key(suffix))
         return shape
 
     def misshapen(self, suffix: str) -> None:
         dtype, shape = self.headers[suffix]
         raise CheckpointError(
-            f"{self.name}.{suffix} is {dtype} {list(shape)}, which does not fit the layer's other tensors or the "
+            f"{self.key(suffix)} is {dtype} {list(shape)}, which does not fit the layer's other tensors or the "
             "quantization settings. Use the config that came with these weights."
         )
 
@@ -127,6 +126,38 @@ class Nvfp4(Layer):
         return _poisoned(1 / overall if self.divides else overall, self.read("weight_scale"))
 
 
+class Mxfp4(Layer):
+    """All of a layer's experts, as gpt-oss has them. A row's greatest scale goes into its factor.
+
+    The others become FP8, which holds 18 powers of two. A block that lies further below the greatest becomes zeros.
+    """
+
+    transposed = True
+    TOP, BIAS = 8, 127  # FP8's greatest exponent, and that of a stored scale of 1
+
+    def key(self, suffix: str) -> str:
+        return f"{self.name}_{suffix}"
+
+    def _describe(self) -> None:
+        experts, rows, blocks, _ = self.take("blocks", rank=4)
+        for suffix, last in (("blocks", [MXFP4_GROUP // 2]), ("scales", [])):
+            if self.take(suffix, (experts, rows, blocks, *last)) and self.headers[suffix].dtype != "U8":
+                self.misshapen(suffix)
+        self.shape, self.packing = (experts, blocks * MXFP4_GROUP, rows), MXFP4
+
+    def part(self, name: str) -> Tensor | None:
+        if name in ("codes", "zeros"):
+            return self.read("blocks").flatten(-2).view(torch.int32) if name == "codes" else None
+        # A block of zeros may have any scale.
+        used = torch.stack([(each.view(torch.int64) & 0x7777777777777777).any(-1) for each in self.read("blocks")])
+        stored = self.read("scales")
+        exponents = (stored * used).float() - self.BIAS
+        factor = (exponents.amax(-1, keepdim=True) - self.TOP).clamp_min(1 - self.BIAS)
+        if name == "scales":
+            return to_words(encode((exponents - factor).exp2(), "fp8"), 8)
+        return factor.exp2().masked_fill(stored.amax(-1, keepdim=True) == 255, torch.nan)
+
+
 class Fp8(Layer):
     def _describe(self) -> None:
         rows, inner = self.take("weight", rank=2)
@@ -153,9 +184,10 @@ class Fp8(Layer):
         return scales if name == "scales" and self.packing.group else None
 
 
-class Int4(Layer):
-    """A subclass gives `codes` [N, K], and `scales` and `zeros` [N, groups]. Codes and zeros run from 0 to 15."""
+class Integer(Layer):
+    """A subclass gives `codes` [N, K], and `scales` and `zeros` [N, groups]. Codes and zeros are unsigned."""
 
+    bits = 4
     grouping = ""  # the tensor that gives each column's group
 
     def codes(self) -> Tensor:
@@ -169,9 +201,11 @@ class Int4(Layer):
 
     def part(self, name: str) -> Tensor | None:
         if name == "codes":
-            return to_words(self.codes() if self.order is None else self.codes()[:, self.order], 4)
+            return to_words(self.codes() if self.order is None else self.codes()[:, self.order], self.bits)
         if name == "zeros":
             return to_words(self.zeros(), 8) if self.packing.zeros else None
+        if not self.packing.group:
+            return self.scales().float() if name == "factors" else None
         return self.scales() if name == "scales" else torch.ones(self.shape[0], 1)
 
     @cached_property
@@ -192,8 +226,11 @@ class Int4(Layer):
         group = stated if stated > 0 and ceil_div(inner, stated) == groups else inner // groups
         if ceil_div(inner, max(group, 1)) != groups or self.headers[scales].dtype not in FLOATS:
             self.misshapen(scales)
-        self.shape, self.packing = (rows, inner), Packing("int4", group, FLOATS[self.headers[scales].dtype], zeros)
-        if self.has(grouping):
+        self.shape, format = (rows, inner), f"int{self.bits}"
+        self.packing = Packing(format, group, FLOATS[self.headers[scales].dtype], zeros)
+        if self.bits == 8 and groups == 1 and not zeros:  # in 16 bits, code * scale would be rounded
+            self.packing = Packing(format)
+        elif self.has(grouping):
             self.grouping = grouping
             self.take(grouping, (inner,))
 
@@ -201,7 +238,7 @@ class Int4(Layer):
         return suffix in self.headers and 0 not in self.headers[suffix].shape
 
 
-class ModelOptAwq(Int4):
+class ModelOptAwq(Integer):
     def _describe(self) -> None:
         (pairs, inner), (rows, groups) = self.take("weight", rank=2), self.take("weight_scale", rank=2)
         if rows != 2 * pairs:
@@ -212,25 +249,53 @@ class ModelOptAwq(Int4):
         return from_words(self.read("weight").T, 4).T ^ 8  # from two's complement
 
 
-class PackedInt4(Int4):
+class Packed(Integer):
     def _describe(self) -> None:
         self.take("weight_shape", (2,))
         rows, inner = self.read("weight_shape").tolist()
-        self.take("weight_packed", (rows, ceil_div(inner, 8)))
+        by_shape: dict[tuple[int, ...], int] = {(rows, ceil_div(inner * bits, 32)): bits for bits in (8, 4)}
+        self.bits = by_shape[self.take("weight_packed", *by_shape)]
         groups = self.take("weight_scale", rank=2)[1]
         self.take("weight_scale", (rows, groups))
         if zeros := self.has("weight_zero_point"):
-            self.take("weight_zero_point", (ceil_div(rows, 8), groups))
+            self.take("weight_zero_point", (ceil_div(rows * self.bits, 32), groups))
         self.settle(rows, inner, "weight_scale", groups, zeros, "weight_g_idx")
 
     def codes(self) -> Tensor:
-        return from_words(self.read("weight_packed"), 4, self.shape[1])
+        return from_words(self.read("weight_packed"), self.bits, self.shape[1])
 
     def zeros(self) -> Tensor:
-        return from_words(self.read("weight_zero_point").T, 4, self.shape[0]).T
+        return from_words(self.read("weight_zero_point").T, self.bits, self.shape[0]).T
 
 
-class Gptq(Int4):
+class SignedBytes(Integer):
+    """compressed-tensors' `int-quantized`, with a scale for the tensor, each row or each group."""
+
+    bits = 8
+
+    def _describe(self) -> None:
+        rows, inner = self.take("weight", rank=2)
+        groups = ceil_div(inner, max(self.scheme.group, 0) or inner)
+        shape = self.take("weight_scale", (), (1,), (1, 1), (rows, 1), (rows, groups))
+        if zeros := self.has("weight_zero_point"):
+            self.take("weight_zero_point", shape)
+        self.settle(rows, inner, "weight_scale", (*shape, 1, 1)[1], zeros)
+
+    def codes(self) -> Tensor:
+        return self.read("weight").view(torch.uint8) ^ 128
+
+    def scales(self) -> Tensor:
+        return self._by_row("weight_scale")
+
+    def zeros(self) -> Tensor:
+        return (self._by_row("weight_zero_point").int() + 128).byte()
+
+    def _by_row(self, suffix: str) -> Tensor:
+        stored = self.read(suffix)
+        return stored.expand(self.shape[0], stored.shape[1] if stored.ndim == 2 else 1)
+
+
+class Gptq(Integer):
     def _describe(self) -> None:
         (groups, rows), packed = self.take("scales", rank=2), self.take("qweight", rank=2)
         inner = self.columns(packed)
@@ -277,16 +342,23 @@ def find_layers(headers: Mapping[str, Header], read: Callable[[str], Tensor], sc
         owner, _, suffix = key.rpartition(".")
         owners[owner][suffix] = header
     kinds = {name: _kind(name, own, scheme) for name, own in owners.items()}
-    return {f"{name}.weight": kind(name, owners[name], read, scheme) for name, kind in kinds.items() if kind}
+    layers = {f"{name}.weight": kind(name, owners[name], read, scheme) for name, kind in kinds.items() if kind}
+    stacks = [key.removesuffix("_blocks") for key in headers if key.endswith("_blocks")]
+    for name in stacks if scheme.method == "mxfp4" else ():
+        own = {suffix: headers[key] for suffix in ("blocks", "scales") if (key := f"{name}_{suffix}") in headers}
+        layers[name] = Mxfp4(name, own, read, scheme)
+    return layers
 
 
 def _kind(name: str, own: Mapping[str, Header], scheme: Scheme) -> type[Layer] | None:
     if "qweight" in own:
         return {"awq": Awq, "gptq": Gptq}.get(scheme.method) or refuse(f"AWQ or GPTQ with no settings ({name}.qweight)")
     if "weight_packed" in own:
-        return Nvfp4 if own["weight_packed"].dtype == "U8" else PackedInt4
+        return Nvfp4 if own["weight_packed"].dtype == "U8" else Packed
     dtype = own["weight"].dtype if "weight" in own else ""
     if dtype == "U8" and scheme.method == "modelopt":
         scales = own.get("weight_scale")
         return Nvfp4 if "weight_scale_2" in own or (scales and scales.dtype == "F8_E4M3") else ModelOptAwq
+    if dtype == "I8" and scheme.method == "compressed-tensors" and "weight_scale" in own:
+        return SignedBytes
     return Fp8 if dtype == "F8_E4M3" else None

@@ -83,10 +83,13 @@ class Checkpoint:
         return any(key in self.layers for key, _ in self._entries(name))
 
     def low_bit_layers(self, name: str) -> list[list[Layer]]:
-        """Those of each of the tensor's pieces, if it is made only of their whole rows."""
+        """Those of each of the tensor's pieces, if it is made only of their whole rows. `name` is as in the IR."""
+        name, _, recipe = name.partition("#")
         entries = self._entries(name)
         if not entries or any(key not in self.layers for key, _ in entries):
             return []
+        if (first := self.layers[entries[0][0]]).transposed or recipe:
+            return [[first]] if first.transposed and recipe == "permute" and not entries[0][1] else []
         try:
             column = self._convert(self.origins[name], entries, lambda key: self._hollow(key)[:, :1])[name]
         except CheckpointError:

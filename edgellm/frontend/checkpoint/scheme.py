@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
@@ -12,11 +12,11 @@ from typing import Any, NoReturn
 from edgellm.errors import CheckpointError, UnsupportedError, first_line
 from edgellm.frontend.checkpoint.files import CONFIG, read_json
 from edgellm.ir import DType
-from edgellm.ir.packing import NVFP4_GROUP, Packing
+from edgellm.ir.packing import MXFP4_GROUP, NVFP4_GROUP, Packing
 
 # Where a maker keeps its settings if config.json has none, and the method that the file implies.
 SIDE_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
-NVFP4, FP8 = Packing("nvfp4", NVFP4_GROUP), Packing("fp8")
+NVFP4, MXFP4, FP8 = Packing("nvfp4", NVFP4_GROUP), Packing("mxfp4", MXFP4_GROUP), Packing("fp8")
 Settings = Mapping[str, Any]
 
 
@@ -31,6 +31,7 @@ class Scheme:
     usual: Packing | None = None
     by_layer: Mapping[str, Packing] = field(default_factory=dict)
     ignored: tuple[str, ...] = ()
+    experts_only: bool = False
 
     def guess(self, weight: str) -> Packing | None:
         layer = weight.removesuffix(".weight")
@@ -39,7 +40,7 @@ class Scheme:
                 return packing
             if any(re.match(p[3:], name) if p[:3] == "re:" else fnmatch(name, p) or p in name for p in self.ignored):
                 return None
-        return self.usual
+        return None if self.experts_only and ".experts." not in weight else self.usual
 
 
 def _entry(layer: str) -> str:
@@ -114,6 +115,8 @@ def _compressed(settings: Settings) -> Scheme:
             packing = Packing("fp8", block[1] if block else max(size, 0), DType.F32, quantize_inputs=bool(inputs))
         elif kind == "int4" and layout in ("pack-quantized", "mixed-precision"):
             packing = _int4(size or -1, not weights.get("symmetric", True))
+        elif kind == "int8" and layout in ("pack-quantized", "int-quantized", "mixed-precision") and not block:
+            packing = Packing("int8", max(size, 0), DType.F16, size > 0 and not weights.get("symmetric", True))
         else:
             refuse(f"compressed-tensors {layout} ({kind})")
         schemes.append(Scheme(block=block, group=size, dynamic_inputs=bool(inputs), usual=packing))
@@ -154,4 +157,11 @@ def _gptq(settings: Settings) -> Scheme:
     return Scheme(group=group, lowered_zeros=layout == "gptq", usual=_int4(group, True))
 
 
-READERS = {"modelopt": _modelopt, "compressed-tensors": _compressed, "fp8": _block_fp8, "awq": _awq, "gptq": _gptq}
+READERS: dict[str, Callable[[Settings], Scheme]] = {
+    "modelopt": _modelopt,
+    "compressed-tensors": _compressed,
+    "fp8": _block_fp8,
+    "awq": _awq,
+    "gptq": _gptq,
+    "mxfp4": lambda _: Scheme(usual=MXFP4, experts_only=True),
+}

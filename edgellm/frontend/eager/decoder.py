@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -42,20 +43,11 @@ def run_eager(
     image: Mapping[str, NDArray[Any]] | None = None,
 ) -> dict[str, NDArray[Any]]:
     """The output of each of `layers`, and the "logits", with one row for each token. An `image` adds "tower"."""
-
-    def auto(config: Any) -> Any:
-        in_text_model = dict(skeleton.from_config(config, torch.float32, trust_remote_code).named_modules())
-        return skeleton.auto_class(config, whole=bool(image) or any(layer not in in_text_model for layer in layers))
-
     results: dict[str, NDArray[Any]] = {}
-    try:
-        model = load_original(source, dtype, trust_remote_code, auto, vision=bool(image))
+    with _loading(source):
+        model = _decoder(source, dtype, layers, trust_remote_code, bool(image))
         modules = {model.get_submodule(layer): layer for layer in layers}
         cache = rounding.apply(model) if rounding else None
-    except Exception as error:
-        raise CheckpointError(
-            f"Cannot load the original model from {source!r} ({first_line(error)}). Say where it is with --model."
-        ) from error
 
     def keep(module: torch.nn.Module, _: object, output: Any) -> None:
         results[modules[module]] = (output if isinstance(output, torch.Tensor) else output[0])[0].float().numpy().copy()
@@ -72,3 +64,35 @@ def run_eager(
             results["tower"] = image_features(model, given)[0].float().numpy()
     results["logits"] = output.logits[0].float().numpy()
     return results
+
+
+def eager_logits(
+    source: str, texts: Sequence[list[int]], layers: Sequence[str], trust_remote_code: bool
+) -> Iterator[NDArray[Any]]:
+    """Of each text, in float32."""
+    with _loading(source):
+        model = _decoder(source, "float32", layers, trust_remote_code, False)
+    for ids in (torch.tensor([tokens]) for tokens in texts):
+        with torch.no_grad():
+            logits = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+        yield logits[0].numpy()
+
+
+def _decoder(source: str, dtype: str, layers: Sequence[str], trust_remote_code: bool, vision: bool) -> Any:
+    """Of the class that has these `layers`."""
+
+    def auto(config: Any) -> Any:
+        in_text_model = dict(skeleton.from_config(config, torch.float32, trust_remote_code).named_modules())
+        return skeleton.auto_class(config, whole=vision or any(layer not in in_text_model for layer in layers))
+
+    return load_original(source, dtype, trust_remote_code, auto, vision)
+
+
+@contextmanager
+def _loading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise CheckpointError(
+            f"Cannot load the original model from {source!r} ({first_line(error)}). Say where it is with --model."
+        ) from error

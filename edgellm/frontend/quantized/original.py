@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,9 +17,11 @@ from edgellm.frontend.quantized.rounding import packing_for, rounded
 from edgellm.frontend.source import Source
 from edgellm.ir import DType
 from edgellm.ir.packing import span
+from edgellm.ops.dequantize import dense
 from edgellm.ops.low_bit import nearest
 
 PLAUSIBLE = (1e-6, 1e4)  # of a trained matrix's largest weight
+Parts = Callable[[int], Sequence[Tensor | None]]  # of a matrix, given the length of its first axis
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,9 @@ class Rounding:
     dtype: DType
     inputs: Mapping[str, str] = field(default_factory=dict)  # the same, for the matrices whose input is rounded
     caches: Mapping[str, float] = field(default_factory=dict)  # the factor of each, by its name in the IR
+    groups: Mapping[str, int] = field(default_factory=dict)  # the group size of each of `weights`, if not the default
+    tables: Collection[str] = ()  # those that are looked up in low bits
+    calibrated: Mapping[str, Parts] = field(default_factory=dict)  # for those that were not rounded to the nearest
 
     def apply(self, model: Any) -> Any:
         """Returns the cache to run the model with, if it needs one."""
@@ -39,14 +44,21 @@ class Rounding:
             if (weight := tensors.get(path)) is None:  # the MTP head's
                 continue
             owner, _, leaf = path.rpartition(".")
-            module = head if weight is head.weight else model.get_submodule(owner)  # a tied embedding stays as it is
+            module = head if weight is head.weight else model.get_submodule(owner)
             if name in self.weights:
-                rows = weight.detach().mT if transposed else weight.detach()
-                rows = rounded(rows, packing_for(self.weights[name], rows.shape[-1], self.dtype)).to(weight.dtype)
-                setattr(module, leaf, nn.Parameter(rows.mT.contiguous() if transposed else rows))
+                rows = self._rounded(name, weight.detach().mT if transposed else weight.detach()).to(weight.dtype)
+                if name in self.tables:
+                    weight.data = rows
+                else:  # a tied embedding stays as it is
+                    setattr(module, leaf, nn.Parameter(rows.mT.contiguous() if transposed else rows))
             if name in self.inputs and weight.ndim == 2:
                 module.register_forward_pre_hook(partial(_round_input, self.inputs[name]))
         return self._cache(model) if self.caches else None
+
+    def _rounded(self, name: str, rows: Tensor) -> Tensor:
+        packing = packing_for(self.weights[name], rows.shape[-1], self.dtype, self.groups.get(name))
+        stored = self.calibrated.get(name)
+        return dense(stored(len(rows)), packing, rows.shape[-1]) if stored else rounded(rows, packing)
 
     def _cache(self, model: Any) -> Any:
         layers = {name: next(int(step) for step in name.split(".") if step.isdigit()) for name in self.caches}

@@ -48,7 +48,7 @@ struct Pipeline {
     UNROLLED for (int stage = 0; stage < STAGES; ++stage) copy_weights(stage, stages + stage * STAGE);
     if (!GROUP) return;
     for (unsigned row = threadIdx.x; row < HEIGHT; row += THREADS)
-      _Pragma("unroll 1") for (int k = SPAN * DEPTH; k < depth && has(row); k += (FORMAT == NVFP4 ? 32 : 16) * GROUP) {
+      _Pragma("unroll 1") for (int k = SPAN * DEPTH; k < depth && has(row); k += (FP4 ? 32 : 16) * GROUP) {
         prefetch(matrix.from(matrix_row(row), first_k + k).scales);
         if (ZEROS) prefetch(matrix.from(matrix_row(row), first_k + k).zeros);
       }

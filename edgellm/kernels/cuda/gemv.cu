@@ -15,8 +15,8 @@ constexpr int BATCHES = ceil_div(K, STEP * SPLIT * UNROLL), APART = CONTIGUOUS ?
 constexpr bool EVEN = K == BATCHES * STEP * SPLIT * UNROLL;
 // Whether a lane's runs, with their scales, lie at constant distances. A batch's addresses are then worked out once.
 constexpr bool REGULAR = K % STEP == 0 && APART % (GROUP ? GROUP : 1) == 0;
-constexpr bool SCALE_SUMS = FORMAT != NVFP4 && GROUP && GROUP % STEP == 0;
-constexpr bool CROSSED = FORMAT == NVFP4 && sizeof(T) == 2;
+constexpr bool SCALE_SUMS = !FP4 && GROUP && GROUP % STEP == 0;
+constexpr bool CROSSED = FP4 && sizeof(T) == 2;
 using Weights = Unpacker<T, !SCALE_SUMS, CROSSED>;
 
 struct Run {

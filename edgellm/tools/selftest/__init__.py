@@ -51,7 +51,7 @@ CHECKS: dict[str, Check] = {
     **{
         f"{kernel}, {format}": _of(cases.low_bit, kernel, format, dtype)
         for kernel in ("gemv", "gemm")
-        for format, dtype in (("int4", F16), ("fp8", BF16), ("nvfp4", BF16))
+        for format, dtype in (("int4", F16), ("int8", BF16), ("fp8", BF16), ("nvfp4", BF16), ("mxfp4", BF16))
     },
     "rope and attention, prefill": _of(cases.attention, F16, False),
     "rope and attention, decode": _of(cases.attention, BF16, True),

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from edgellm.ir import DType, Value, symbol
-from edgellm.ir.packing import NVFP4_GROUP
+from edgellm.ir.packing import MXFP4_GROUP, NVFP4_GROUP
 from edgellm.tools.selftest.trial import Array, Trial
 
 F32, F16, BF16, I32 = DType.F32, DType.F16, DType.BF16, DType.I32
@@ -67,11 +67,14 @@ def _packed(t: Trial, format: str, rows: int, inner: int) -> tuple[Value, Array]
     def words(octets: Array) -> Value:
         return t.given(np.ascontiguousarray(octets).view(np.int32), I32, role="weight")
 
-    group = {"int4": 32, "fp8": 0, "nvfp4": NVFP4_GROUP}[format]
+    group = {"int4": 32, "nvfp4": NVFP4_GROUP, "mxfp4": MXFP4_GROUP}.get(format, 0)
     scales = zeros = None
     if format == "fp8":
         octets = (40 * t.random.standard_normal((rows, inner))).astype(np.float32).astype(ml_dtypes.float8_e4m3fn)
         numbers = octets.astype(np.float64)
+    elif format == "int8":
+        octets = t.random.integers(0, 256, (rows, inner), np.uint8)
+        numbers = octets - 128.0
     else:
         codes = t.random.integers(0, 16, (rows, inner), np.uint8)
         octets, sizes = codes[:, ::2] | codes[:, 1::2] << 4, t.random.uniform(0.2, 2, (rows, inner // group))

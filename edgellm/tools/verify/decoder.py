@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from edgellm.api.model import Model
 from edgellm.base.driver import require_gpu
@@ -17,6 +19,9 @@ from edgellm.frontend.eager.decoder import run_eager
 from edgellm.frontend.quantized.original import Rounding, scale_fault
 from edgellm.generation.request import Request
 from edgellm.ir import DType
+from edgellm.ir.packing import PARTS
+from edgellm.passes.pack import part_name
+from edgellm.runtime.cpu import from_numpy
 from edgellm.tasks.images import sample_parts
 from edgellm.tasks.tower import Part
 from edgellm.tools.verify.verdict import (
@@ -65,11 +70,25 @@ def verify_decoder(model: Model, source: str, trust_remote_code: bool, progress:
 def _roundings(model: Model) -> tuple[Rounding, Rounding]:
     """What the bundle does to the weights, and that with what it does to inputs and caches on this device."""
     manifest = model.manifest
-    weights = Rounding(manifest.packed if manifest.quantize else {}, DType(manifest.dtype))
+    names = manifest.rounded or (manifest.packed if manifest.quantize else {})  # the first is not in older bundles
+    weights = Rounding(
+        {name: manifest.packed[name] for name in names},
+        DType(manifest.dtype),
+        groups=manifest.rounded,
+        tables=manifest.tables,
+        calibrated={name: partial(_stored_parts, model, *place) for name, place in manifest.calibrated.items()},
+    )
     low_bit = require_gpu("").target.low_bit_formats if model.device == "cuda" and manifest.dtype != "float32" else ()
     inputs = {name: manifest.packed[name] for name in manifest.rounded_inputs if manifest.packed[name] in low_bit}
     factors = model.bundle.weights(v for v in model.module["decoder"].inputs if v.kind == "kv_scale")
     return weights, replace(weights, inputs=inputs, caches={name: array.item() for name, array in factors.items()})
+
+
+def _stored_parts(model: Model, codes: str, start: int, rows: int) -> list[Tensor | None]:
+    stored = model.module.inputs("weight")
+    values = [stored.get(codes.replace(part_name("", "codes"), part_name("", part))) for part in PARTS]
+    arrays = model.bundle.weights(filter(None, values))
+    return [value and from_numpy(arrays[value.name][start : start + rows].copy()) for value in values]
 
 
 def _compare(

@@ -27,9 +27,19 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Cost:
+    """Of quantizing, as means over the tokens."""
+
+    kl_divergence: float  # of the bundle's prediction from the float model's, in nats
+    top1_agreement: float  # the share at which both find the same token likeliest
+    tokens: int
+
+
+@dataclass(frozen=True)
 class Verdict:
     comparisons: list[Comparison]  # any tower, each layer, then the logits of prefill and of decode
     checkpoint_fault: str
+    cost: Cost | None = None
 
     @property
     def first_difference(self) -> str | None:

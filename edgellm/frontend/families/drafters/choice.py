@@ -21,11 +21,12 @@ def attach_drafter(target: Source) -> Source:
         return target
     assert name is not None
     options = replace(target.options, dtype=target.dtype, max_context=target.context, draft=None, speculate=0)
-    options = replace(options, vision=False, max_image_tokens=None)
+    options = replace(options, vision=False, max_image_tokens=None, calibration=None)
     with naming_draft(target):
         folder = locate(name)
         if (folder / CONFIG).exists() and read_scheme(folder).method:
-            options = replace(options, quantize=None, quantize_head=False)
+            options = replace(options, quantize_head=False, quantize_embeddings=False, head_format=None)
+            options = replace(options, quantize=None, group_size=None)
         if (folder / CONFIG).exists() and is_head(read_json(folder / CONFIG)):
             target.drafter = head = Eagle3Source(name, options, target)
             target.tapped_layers = head.settings.tapped_layers

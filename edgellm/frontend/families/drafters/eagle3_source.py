@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -50,9 +51,9 @@ class Eagle3Source(Source):
         features = trace_head(self, "draft_features", FeatureStep(self.model, settings), hooks, row)
         return Module({graph.name: graph for graph in (draft, features)})
 
-    def shared_weights(self, target: Module) -> dict[str, str]:
-        """Most heads store no embeddings, or a copy of the target model's."""
-        names = [name for name in self._table_names() if name in target.inputs("weight")]
+    def shared_weights(self, tables: Collection[str]) -> dict[str, str]:
+        """Most heads store no embeddings, or a copy of the target model's, which is one of `tables`."""
+        names = [name for name in self._table_names() if name in tables]
         if self._borrows and not names:
             raise UnsupportedError("It has no embeddings of its own, and the model does not hold its own as a table.")
         return {EMBEDDING: names[0]} if self._borrows else {}

@@ -26,9 +26,8 @@ class SpeechSource(Source):
     def __init__(self, model: str, options: Options) -> None:
         if options.max_batch != 1:
             raise EdgeLLMError("A speech model says one text at a time. Leave max_batch out.")
-        if asked := next(
-            (name for name in ("quantize", "kv_cache", "draft", "speculate", "vision") if getattr(options, name)), None
-        ):
+        others = ("quantize", "head_format", "kv_cache", "draft", "speculate", "vision")
+        if asked := next((name for name in others if getattr(options, name)), None):
             raise EdgeLLMError(f"{asked} is for language models, not speech. Leave it out.")
         self._begin(options)
         self.folder = locate(model, [*SMALL_FILES, f"{CODEC_FOLDER}/config.json"])

@@ -22,7 +22,10 @@ from edgellm.frontend.hf import compat, skeleton
 from edgellm.frontend.source import Source
 from edgellm.ir import Module
 
-FOR_GENERATORS = ("quantize", "activations", "kv_cache", "draft", "speculate", "prefill_chunk", "max_image_tokens")
+FOR_GENERATORS = (
+    *("quantize", "head_format", "activations", "kv_cache"),
+    *("draft", "speculate", "prefill_chunk", "max_image_tokens"),
+)
 TRAINED_LENGTH = 512  # of a model, such as T5, whose positions have no end
 
 
