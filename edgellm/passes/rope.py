@@ -5,16 +5,44 @@ from __future__ import annotations
 from edgellm.ir import Module, Node, Value
 from edgellm.ir.match import Captures, last_axis_slice, matches, uncast
 from edgellm.ir.rewrite import Rewriter, rewrite_module
+from edgellm.ops.fusion import unshaped
 
 _SWAP_HEADS = (0, 2, 1, 3)
 _TURNS = {
     False: ("cat", ("neg", "second"), "first"),
     True: ("reshape", ("cat", ("reshape", ("neg", "second")), ("reshape", "first"))),
 }
+_BY_HALVES = (
+    "cat",
+    ("sub", ("mul", "first", "cos"), ("mul", "second", "sin")),
+    ("add", ("mul", "second", "cos"), ("mul", "first", "sin")),
+)
 
 
 def fuse_rope(module: Module) -> int:
-    return rewrite_module(module, _partial) + rewrite_module(module, _whole)
+    return sum(rewrite_module(module, rule) for rule in (_partial, _whole, _by_halves))
+
+
+def _by_halves(b: Rewriter, node: Node) -> Value | None:
+    """Each half of a head is computed on its own, from angles half as wide."""
+    if node.op != "cat" or node.output.rank != 4 or node.attrs["axis"] != 3:
+        return None
+    for found in matches(_BY_HALVES, node.output):
+        cos, sin, cuts = found["cos"], found["sin"], [last_axis_slice(found[name]) for name in ("first", "second")]
+        x, half = uncast(cuts[0][0]) if cuts[0] else None, node[0].dim(3)
+        halves = [cut and (uncast(cut[0]), *cut[1:]) for cut in cuts] == [(x, 0, half, 1), (x, half, half, 1)]
+        if x and halves and x.shape == node.output.shape and cos.type == sin.type and cos.shape[-1:] == (half,):
+            return _emit(b, node, x, {"cos": _twice(b, cos), "sin": _twice(b, sin)}, False)
+    return None
+
+
+def _twice(b: Rewriter, angles: Value) -> Value:
+    """Joined to themselves in the module that made them, so that no layer does it again."""
+    made, inside = unshaped(angles), b.module
+    b.module = made.node.module if made.producer else inside
+    joined = b.cat([b.reshape(made, angles.shape)] * 2, -1)
+    b.module = inside
+    return joined
 
 
 def _whole(b: Rewriter, node: Node) -> Value | None:

@@ -92,6 +92,15 @@ def test_rope(fits):
 
 
 @FITS
+def test_rope_by_halves(fits):
+    c = Case(tokens=8)
+    x, cos, sin = c.input(F32, 1, 3, TOKENS, 8), c.input(F32, 1, 1, TOKENS, 4), c.input(F32, 1, 1, TOKENS, 4)
+    a, b = (c.slice(x, 3, start, 4) for start in ((0, 4) if fits else (4, 0)))
+    out = c.cat([c.sub(c.mul(a, cos), c.mul(b, sin)), c.add(c.mul(b, cos), c.mul(a, sin))], 3)
+    assert ("rope" in ops(rewritten(fuse_rope, c, out))) == fits
+
+
+@FITS
 def test_attention_written_out_with_repeated_heads(fits):
     c = Case(tokens=8)
     q, past = c.input(F32, 1, 4, TOKENS, 8), c.input(I32, 1, values=[6])
