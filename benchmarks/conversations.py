@@ -31,7 +31,7 @@ INT4 = {"quantize": "int4", "quantize_head": True}
 # The shape, `compile`'s options, and the cases beside decode.
 MODELS: dict[str, tuple[str, dict[str, Any], list[str]]] = {
     "qwen3-0.6b": ("qwen3-0.6b", {"max_batch": 32}, ["prefill", "next_turn", "streams", "rows", "settings"]),
-    "qwen3-0.6b-int4": ("qwen3-0.6b", INT4, ["prefill"]),
+    "qwen3-0.6b-int4": ("qwen3-0.6b", INT4 | {"head_format": "int4"}, ["prefill"]),
     "llama-3.2-1b": ("llama-3.2-1b", {}, ["prefill"]),
     "qwen3-8b": ("qwen3-8b", {"max_batch": 32}, ["prefill", "rows"]),
     "qwen3-8b-int4": ("qwen3-8b", INT4 | {"max_batch": 32}, ["prefill", "next_turn", "rows", "gap"]),
@@ -43,6 +43,7 @@ MODELS: dict[str, tuple[str, dict[str, Any], list[str]]] = {
         {"quantize": "nvfp4", "vision": False, "max_batch": 2},
         ["prefill", "next_turn", "streams", "gap"],
     ),
+    "gpt-oss-20b": ("gpt-oss-20b", {}, ["prefill"]),
     "nemotron-h-8b": ("nemotron-h-8b", {}, ["prefill"]),
     "qwen3-8b-int4-ngram": ("qwen3-8b", INT4 | {"draft": "ngram", "speculate": 3}, ["rounds"]),
     "qwen3.5-27b-nvfp4-mtp": ("qwen3.5-27b", {"quantize": "nvfp4", "vision": False, "speculate": 3}, ["rounds"]),
