@@ -202,8 +202,7 @@ class Runner:
     def _pick(self, requests: tuple[Request, ...], slots: tuple[int, ...], done: Any) -> None:
         """Queues the rest of a step without drafts, from its logits on."""
         grammars = {row: request.grammar for row, request in enumerate(requests) if request.grammar}
-        for row, mask in zip(grammars, Grammar.next_masks(list(grammars.values())), strict=True):
-            self.sampler.mask(row, mask)
+        self.sampler.mask(dict(zip(grammars, Grammar.next_masks(list(grammars.values())), strict=True)))
         rows, _ = batch_bucket(len(requests), self.traits.slots)
         self.device.replay(("sample", rows), partial(self.sample, rows))
         self.device.record(done)

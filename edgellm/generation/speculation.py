@@ -111,9 +111,10 @@ class Speculator:
         """The host waits for the drafts, and computes the mask after each while the target model runs."""
         proposed = self.device.download(round.proposed, (round.rows, round.width), np.dtype(np.int32)).tolist()
         self.device.replay(("verify_forward", round), partial(self._forward, round))
-        for row, request in enumerate(step.requests):
-            for n, mask in enumerate(request.grammar.masks(proposed[row][1:]) if request.grammar else ()):
-                self.sampler.mask(row * round.width + n, mask)
+        masks = [
+            each.grammar.masks(proposed[row][1:]) if each.grammar else [] for row, each in enumerate(step.requests)
+        ]
+        self.sampler.mask({row * round.width + n: mask for row, own in enumerate(masks) for n, mask in enumerate(own)})
         self.device.replay(("accept", round), partial(self.sampler.verify, self.logits, self.cursor, round))
 
     def _verify(self, round: Round) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
@@ -60,8 +60,8 @@ class Sampler(Protocol):
     ) -> None:
         """Gives a slot its settings, and the tokens that its penalties count. `first` is the position of `new[0]`."""
 
-    def mask(self, row: int, allowed: NDArray[np.uint8]) -> None:
-        """Limits a row of the logits to the tokens whose bits are set, if its slot is `masked`. Drafts are free."""
+    def mask(self, allowed: Mapping[int, NDArray[np.uint8]]) -> None:
+        """Limits these rows of the logits to the tokens whose bits are set: all those whose slots are `masked`."""
 
     def sample(self, rows: int, logits: int, cursor: Cursor) -> None:
         """Picks a token for each row, and moves the cursor on."""

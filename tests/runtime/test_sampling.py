@@ -86,9 +86,8 @@ def pick_on(device, logits, texts, samplings, masks=None):
     past = np.array([*(len(text) - 1 for text in texts), 0], np.int32)
     cursor = Cursor(upload(device, np.array(slots, np.int32)), *(upload(device, past) for _ in range(3)))
     for row, (slot, text, sampling) in enumerate(zip(slots, texts, samplings, strict=False)):
-        sampler.start(slot, sampling, text[:2], text[2:], 2, masked := row in (masks or {}))
-        if masked:
-            sampler.mask(row, np.packbits(masks[row], bitorder="little"))
+        sampler.start(slot, sampling, text[:2], text[2:], 2, row in (masks or {}))
+    sampler.mask({row: np.packbits(mask, bitorder="little") for row, mask in (masks or {}).items()})
     sampler.sample(len(slots), upload(device, np.concatenate([logits, logits[:1]])), cursor)
     assert device.download(cursor.past, past.shape, past.dtype).tolist() == [*map(len, texts), 0]
     return [each for slot, text in zip(slots, texts, strict=False) for each in sampler.read(slot, len(text))]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -34,8 +34,9 @@ class HostSampler:
     ) -> None:
         self.slots[slot] = _Sequence(sampling, prompt, list(new), masked)
 
-    def mask(self, row: int, allowed: NDArray[np.uint8]) -> None:
-        self.masks[row] = np.unpackbits(allowed, count=self.vocabulary, bitorder="little").astype(bool)
+    def mask(self, allowed: Mapping[int, NDArray[np.uint8]]) -> None:
+        for row, bits in allowed.items():
+            self.masks[row] = np.unpackbits(bits, count=self.vocabulary, bitorder="little").astype(bool)
 
     def sample(self, rows: int, logits: int, cursor: Cursor) -> None:
         for row, own in self._rows(rows, cursor):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -53,8 +53,14 @@ class GpuSampler:
             marks = self._marks(sampling, prompt, new)
             self.device.upload(self.marks + slot * marks.nbytes, marks)
 
-    def mask(self, row: int, allowed: NDArray[np.uint8]) -> None:
-        self.device.upload(self.masks + row * layout.mask_bytes(self.vocabulary), allowed)
+    def mask(self, allowed: Mapping[int, NDArray[np.uint8]]) -> None:
+        """In one upload, since each would stand between the forward pass and sampling."""
+        if allowed:
+            first, size = min(allowed), layout.mask_bytes(self.vocabulary)
+            rows = np.zeros((max(allowed) + 1 - first, size), np.uint8)
+            for row, bits in allowed.items():
+                rows[row - first, : len(bits)] = bits
+            self.device.upload(self.masks + first * size, rows)
 
     def sample(self, rows: int, logits: int, cursor: Cursor) -> None:
         self._pick(rows, logits, cursor, [cursor.tokens, 0, self.picks_address], [-1, 1, 1])
