@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
 
-from edgellm.base.lean import explaining_no_torch
+from edgellm.base.lean import explaining_install
+from edgellm.base.progress import progress
 from edgellm.errors import EdgeLLMError
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ _Converter = TypeVar("_Converter", bound=Callable[..., Any])
 def compile(model: object, target: str = ..., *, example_inputs: None = None, **options: Any) -> Model: ...
 @overload
 def compile(model: object, target: str = ..., *, example_inputs: object, **options: Any) -> Any: ...
-@explaining_no_torch()
+@explaining_install()
 def compile(
     model: object,
     target: str = "auto",
@@ -61,6 +62,7 @@ def compile(
     group_size: int | None = None,
     quantize_embeddings: bool = False,
     head_format: str | None = None,
+    revision: str | None = None,
     **unknown: NoReturn,
 ) -> Any:
     """Compile a language model, or any module that comes with `example_inputs`. docs/api.md explains each option.
@@ -94,6 +96,7 @@ def compile(
         group_size=group_size,
         quantize_embeddings=quantize_embeddings,
         head_format=head_format,
+        revision=revision,
     )
     check_max_sms(max_sms, device, example_inputs is not None)
     where = find_destination(target, jetpack, device)
@@ -101,7 +104,7 @@ def compile(
         from edgellm.api.modules.compiled import compile_module
 
         refuse_unavailable(quantize=quantize, draft=draft, speculate=speculate, kv_cache=kv_cache)
-        refuse_unavailable(head_format=head_format)
+        refuse_unavailable(head_format=head_format, revision=revision)
         return compile_module(model, example_inputs, dynamic_shapes, where, options, fallback, freeze)
     if dynamic_shapes is not None or fallback:
         raise EdgeLLMError("dynamic_shapes and fallback are for plain modules, and need example_inputs.")
@@ -109,12 +112,13 @@ def compile(
         raise EdgeLLMError("freeze is for plain modules, and needs example_inputs. Leave it out.")
     from edgellm.api.loading import compile_model
 
-    compiled = compile_model(model, where, options)
+    with progress() as tell:
+        compiled = compile_model(model, where, options, tell)
     compiled.max_sms = max_sms
     return compiled
 
 
-@explaining_no_torch()
+@explaining_install()
 def load(
     path: str | os.PathLike[str],
     device: str = "cuda",
@@ -151,11 +155,12 @@ def load(
         if prefix_cache is not None:
             check_flag("prefix_cache", prefix_cache)
             loaded.manifest = replace(loaded.manifest, prefix_cache=prefix_cache)
-        loaded.start(warm_up=True)
+        with progress():
+            loaded.start(warm_up=True)
     return loaded
 
 
-@explaining_no_torch()
+@explaining_install()
 def export_engine(
     model: object, path: str | os.PathLike[str], target: str = "auto", *, jetpack: str | None = None, **options: Any
 ) -> dict[str, Any]:
@@ -171,7 +176,7 @@ def export_engine(
     return engine_export.export_engine(model, find_destination(target, jetpack), Options(**options), Path(path))
 
 
-@explaining_no_torch()
+@explaining_install()
 def register_converter(op: Any) -> Callable[[_Converter], _Converter]:
     """Decorates a function of (builder, *the op's arguments) that writes a torch op in IR. See docs/operators.md."""
     from edgellm.frontend.aten.translator import key_of, translates

@@ -220,7 +220,8 @@ def timed(given, printed):
 
 def examined(given, printed):
     assert re.search(rf"^gpu +ok +{GPU.name}", printed.out, re.MULTILINE)
-    assert (f"Self-test: {len(selftest.CHECKS)} ok." in printed.out) == given["self_test"]
+    assert (f"Self-test: {len(selftest.CHECKS)} ok." in printed.out) == (given["self_test"] or given["report"])
+    assert Path("edgellm-report.json").exists() == given["report"]
 
 
 # Each command's exit status, and what checks its results against its parsed arguments.
@@ -251,6 +252,7 @@ def workstation(tmp_path, monkeypatch, no_builds):
     monkeypatch.setattr("edgellm.tools.bench.measure.read_ceiling", lambda device, _: read_ceiling(device, READ_BLOCK))
     monkeypatch.setattr("edgellm.tools.bench.timing.REPLAYS", 1)
     # test_selftest.py runs them all.
+    monkeypatch.setattr("edgellm.tools.selftest.speed.TIMINGS", {})
     monkeypatch.setattr(selftest, "CHECKS", {name: selftest.CHECKS[name] for name in ("accept", "read")})
 
 

@@ -105,8 +105,9 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
     packings = low_bits.packings | (drafter.packings if drafter else {})
     with refusing(source.model, refusal):
         plan = Plan(module, target, options.kernels, source.context, link, options.speculate, options.prefix_cache)
+    name, revision = source.origin
     manifest = bundle.Manifest(
-        source.name,
+        name,
         type(source.model).__name__,
         target.name,
         source.dtype,
@@ -124,6 +125,7 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
         rounded_inputs=[name for name, packing in packings.items() if packing.quantize_inputs],
         task=task,
         rounded={name: packing.group for name, packing in low_bits.rounded.items()},
+        revision=revision,
         tables=low_bits.tables,
         calibration="" if not calibration else "text" if calibration.texts else SELF,
     )

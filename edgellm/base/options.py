@@ -55,6 +55,7 @@ class Options:
     group_size: int | None = None
     quantize_embeddings: bool = False
     head_format: str | None = None  # of the head and the embeddings, where they are rounded
+    revision: str | None = None  # of a hub model
 
     def __post_init__(self) -> None:
         if self.dtype is not None:  # it may be a torch.dtype
@@ -76,6 +77,8 @@ class Options:
             self._settle_draft()
         if not isinstance(self.vision, bool | None):
             raise EdgeLLMError(f"vision must be True, False or None, not {self.vision!r}.")
+        if self.revision is not None and not (isinstance(self.revision, str) and self.revision.strip()):
+            raise EdgeLLMError(f"revision must be a branch, a tag or a commit, not {self.revision!r}.")
         check_flag("prefix_cache", self.prefix_cache)
         if self.max_image_tokens is not None:
             check_integer("max_image_tokens", self.max_image_tokens, 4, MAX_IMAGE_TOKENS)

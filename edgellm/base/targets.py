@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 
 from edgellm.base.options import check_choice
 from edgellm.errors import EdgeLLMError
@@ -28,6 +29,11 @@ class Target:
         return self.sm >= 90
 
     @property
+    def shares_memory(self) -> bool:
+        """With the host, and so with its page cache."""
+        return self.sm in (87, 110, 121)
+
+    @property
     def low_bit_formats(self) -> tuple[str, ...]:
         """Those that its tensor cores multiply."""
         return ("fp8", "nvfp4") if self.sm >= 100 else ("fp8",) if self.sm >= 89 else ()
@@ -49,9 +55,15 @@ TARGETS = {
     )
 }
 BOARDS = {"thor": "sm110", "orin": "sm87"}
+# With the memory that Linux reports on the 8 GB and the 16 GB module.
+SMALL_BOARDS = {
+    name: replace(TARGETS["sm87"], multiprocessors=8, memory=mebibytes * KIB**2)
+    for name, mebibytes in (("orin-nano", 7620), ("orin-nx", 15656))
+}
 # The TensorRT of each JetPack, and the first JetPack of each board.
 JETPACKS = {"6.2": (10, 3), "7.0": (10, 13), "7.1": (10, 13), "7.2": (10, 16), "7.2.2": (11, 0)}
 FIRST_JETPACK = {"sm87": "6.2", "sm110": "7.0"}
+OLD_TENSOR_LIMIT, LARGE_TENSORS = 2**31 - 1, (10, 10)  # the most elements of a tensor, before that TensorRT
 
 
 def amount(count: int) -> str:
@@ -72,8 +84,8 @@ def jetpack_level(target: Target, jetpack: str | None) -> tuple[int, int] | None
 
 
 def parse_target(text: str) -> Target:
-    name = str(text).strip().lower().replace("_", "")
-    target = TARGETS.get(BOARDS.get(name, name))
+    name = str(text).strip().lower()
+    target = SMALL_BOARDS.get(re.sub("[ _]", "-", name)) or TARGETS.get(BOARDS.get(name, name.replace("_", "")))
     if target is None:
-        raise EdgeLLMError(f"Unknown target {text!r}. Choose auto, {', '.join([*BOARDS, *TARGETS])}.")
+        raise EdgeLLMError(f"Unknown target {text!r}. Choose auto, {', '.join([*BOARDS, *SMALL_BOARDS, *TARGETS])}.")
     return target

@@ -12,7 +12,7 @@ from edgellm.bundle.layout import IR, MANIFEST, WEIGHTS
 
 FORMAT = 4
 FORMAT_KEY = "edgellm_format"
-_EDITABLE = ("generation", "source")
+_EDITABLE = ("generation", "source", "revision")
 
 
 @dataclass
@@ -44,6 +44,7 @@ class Manifest:
     tables: list[str] = field(default_factory=list)  # those that are looked up in low bits, as embeddings
     calibration: str = ""  # "self", or "text" for the user's
     calibrated: dict[str, list[Any]] = field(default_factory=dict)  # each one's tensor of codes, and first row there
+    revision: str = ""  # the commit of a `source` that is a hub id
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(Manifest).items():

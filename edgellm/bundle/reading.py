@@ -68,13 +68,15 @@ class Bundle:
         stored = self.weights(wanted)
         return {value.name: stored[value.name] if value.name in stored else random_weight(value) for value in wanted}
 
-    def weight_blocks(self, wanted: Iterable[Value]) -> Iterator[Block]:
+    def weight_blocks(self, wanted: Iterable[Value], uncached: bool = False) -> Iterator[Block]:
         """`weights` as (name, offset, bytes), for an upload that keeps no copy on the host.
 
         Each block is valid until the next. A fault in the header is refused at once, and one in a tensor on the way.
+        With `uncached`, the file leaves the page cache now, and does not stay there as it is read.
         """
         with self._reading(WEIGHTS):
-            return self._guarded(self._weights.blocks([value.name for value in self._stored(wanted)]))
+            blocks = self._weights.blocks([value.name for value in self._stored(wanted)])
+            return self._guarded(self._weights.uncached(blocks) if uncached else blocks)
 
     def artifacts(self) -> Artifacts:
         """Its engines and cubins. Those that it lacks go to the cache."""

@@ -12,6 +12,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from itertools import cycle, islice
 from pathlib import Path
@@ -26,6 +27,7 @@ Blocks = Callable[[Value], Iterable[NDArray[Any]]]  # gives a weight in consecut
 Block = tuple[str, int, NDArray[np.uint8]]  # a tensor's name, an offset into its bytes, and the bytes from there
 BLOCK_BYTES = 8 << 20
 _READERS = min(os.cpu_count() or 1, 16)
+_CACHED_BLOCKS = 8
 _MAX_HEADER = 100_000_000  # as in the safetensors library
 _SUMS = "edgellm_crc32"
 _POLYNOMIAL, _ONE = 0xEDB88320, 1 << 31  # CRC-32's, and 1, with x^0 as the highest bit
@@ -121,6 +123,26 @@ class WeightsFile:
                 if is_last and self._sums.setdefault(name, f"{total:08x}") != f"{total:08x}":
                     raise ValueError(f"{name} does not match its checksum")
                 yield name, offset, block
+
+    def uncached(self, blocks: Iterator[Block]) -> Iterator[Block]:
+        """Drops the file's pages from the page cache: now, and again as the blocks pass."""
+
+        def drop() -> None:
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+        def dropping() -> Iterator[Block]:
+            since = 0
+            for block in blocks:
+                if (since := since + len(block[2])) >= _CACHED_BLOCKS * BLOCK_BYTES:
+                    since = 0
+                    drop()
+                yield block
+            drop()
+
+        with suppress(OSError):  # a file that was just written has dirty pages. Some read-only file systems refuse this
+            os.fdatasync(self._descriptor)
+        drop()
+        return dropping()
 
     def contents(self) -> Iterator[bytes | memoryview]:
         """The whole file as it was opened, in pieces."""

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import typer
 
-from edgellm.base.lean import explaining_no_torch
+from edgellm.base.lean import explaining_install
 from edgellm.cli.bench import bench
 from edgellm.cli.check import check
 from edgellm.cli.doctor import doctor
@@ -39,7 +39,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        with explaining_no_torch(), guarded_stdout():
+        with explaining_install(), guarded_stdout():
             app(arguments, prog_name="edgellm")
     except EdgeLLMError as error:
         _refuse(str(error))

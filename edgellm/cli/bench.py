@@ -36,6 +36,7 @@ def bench(
     group_size: flags.GroupSize = None,
     quantize_embeddings: flags.QuantizeEmbeddings = False,
     head_format: flags.HeadFormat = None,
+    revision: flags.Revision = None,
 ) -> None:
     """Time a model on this GPU, against the rate at which its memory can be read."""
     from edgellm.api.loading import compile_model

@@ -29,6 +29,7 @@ def check(
     quantize_embeddings: flags.QuantizeEmbeddings = False,
     head_format: flags.HeadFormat = None,
     calibration: flags.Calibration = None,
+    revision: flags.Revision = None,
 ) -> None:
     """Say from the config alone whether a model compiles and fits."""
     options = flags.options_among(locals())

@@ -39,6 +39,7 @@ def export(
     quantize_embeddings: flags.QuantizeEmbeddings = False,
     head_format: flags.HeadFormat = None,
     calibration: flags.Calibration = None,
+    revision: flags.Revision = None,
 ) -> None:
     """Compile a model, and write it as a bundle."""
     options = flags.options_among(locals())

@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from typing import Any
 
+from edgellm.base.progress import progress
 from edgellm.base.targets import amount
 
+__all__ = ["emit", "progress", "runs", "size", "summary"]
+
 size = amount
-
-
-@contextmanager
-def progress() -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal, and nothing elsewhere."""
-    from rich.console import Console
-    from rich.text import Text
-
-    with Console(stderr=True).status("Starting") as status:
-        yield lambda step: status.update(Text(step))
 
 
 def emit(report: Mapping[str, Any], as_json: bool, lines: Iterable[str]) -> None:

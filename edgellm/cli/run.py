@@ -59,6 +59,7 @@ def run(
     quantize_embeddings: flags.QuantizeEmbeddings = False,
     head_format: flags.HeadFormat = None,
     calibration: flags.Calibration = None,
+    revision: flags.Revision = None,
 ) -> None:
     """Answer a prompt, or hold a chat."""
     options = flags.options_among(locals())

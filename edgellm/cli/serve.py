@@ -51,6 +51,7 @@ def serve(
     quantize_embeddings: flags.QuantizeEmbeddings = False,
     head_format: flags.HeadFormat = None,
     calibration: flags.Calibration = None,
+    revision: flags.Revision = None,
 ) -> None:
     """Serve models through OpenAI's and Anthropic's APIs."""
     options = flags.options_among(locals())

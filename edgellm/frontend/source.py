@@ -19,7 +19,7 @@ from edgellm.base.options import DEFAULT_CONTEXT, DTYPES, MAX_WIDTH, Options
 from edgellm.errors import CheckpointError, EdgeLLMError, UnsupportedError
 from edgellm.frontend.checkpoint.adapter import Adapter, find_base
 from edgellm.frontend.checkpoint.config import read_config
-from edgellm.frontend.checkpoint.files import fetch_weights, has_weights, is_local, locate, tidied
+from edgellm.frontend.checkpoint.files import fetch_weights, has_weights, is_local, locate, origin, tidied
 from edgellm.frontend.checkpoint.generation_config import GenerationSettings
 from edgellm.frontend.checkpoint.reader import Checkpoint
 from edgellm.frontend.checkpoint.remote import NotFetchedError, remote_tensors
@@ -91,6 +91,12 @@ class Source:
         self._views: dict[Path, str] = {}
         self._cleanup = ExitStack()
         weakref.finalize(self, self._cleanup.close)
+
+    @property
+    def origin(self) -> tuple[str, str]:
+        """Its hub id or folder, and its commit if it was fetched from the hub."""
+        folder = self.adapter.folder if self.adapter else self.folder
+        return origin(self.name, folder if self.loaded is None else None)
 
     def _view_of(self, folder: Path) -> str:
         if folder not in self._views:

@@ -32,6 +32,15 @@ def version() -> str:
     return f"{major}.{minor}"
 
 
+def require_driver(driver: str) -> None:
+    """`driver` is the newest CUDA that the driver supports. It loads no cubin of a later major version."""
+    if int(version().partition(".")[0]) > (major := int(driver.partition(".")[0])):
+        raise DeviceError(
+            f"NVRTC is {version()}, and this driver loads kernels only up to CUDA {major}. Run "
+            f'`pip install "cuda-bindings=={major}.*"`, which finds that NVRTC on a Jetson, or upgrade the driver.'
+        )
+
+
 def cubin_key(kernel: Kernel, target: Target) -> str:
     """Changes with anything that would change what the cubin computes."""
     headers = [text for name, text in _files().items() if name.endswith(".cuh")]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -23,9 +24,12 @@ from edgellm.lowering.library import TensorRT
 from edgellm.lowering.network import Network, Tensor
 from edgellm.lowering.packed_qkv import gather_slice, packed_slices
 from edgellm.lowering.quantized_linear import low_bit_types
+from edgellm.lowering.timings import keeping_timings
 from edgellm.passes.profiles import profile_of
 from edgellm.plugins.binding import plugin_class, register
 from edgellm.plugins.call import KernelCall
+
+WORKSPACE_SHARE = 4  # on a board, TensorRT may take one part in this many of the memory
 
 
 def input_name(index: int) -> str:
@@ -100,6 +104,8 @@ def build_engine(
             config.set_preview_feature(trt.PreviewFeature.ALIASED_PLUGIN_IO_10_03, True)
         config.clear_flag(trt.BuilderFlag.TF32)  # float32 means float32
         config.max_aux_streams = 0
+        if target.shares_memory and target.memory:  # left alone, the builder may try tactics that take it all
+            config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, target.memory // WORKSPACE_SHARE)
         if tensorrt.is_rtx:
             config.num_compute_capabilities = 1
             config.set_compute_capability(
@@ -110,7 +116,8 @@ def build_engine(
             for n, value in varying:
                 profile.set_shape(value.name if standalone else input_name(n), *profile_of(value, graph))
             config.add_optimization_profile(profile)
-        plan = network.builder.build_serialized_network(network.definition, config)
+        with nullcontext() if tensorrt.is_rtx else keeping_timings(config, tensorrt, target):
+            plan = network.builder.build_serialized_network(network.definition, config)
         if plan is None:
             raise CompilerError(
                 f"{tensorrt.name} could not build the network {graph.name}, which ends in {ending(graph)}: "

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from edgellm.base.artifacts import Artifacts, cache_folder
 from edgellm.base.driver import Gpu, find_gpu, require_gpu
 from edgellm.base.options import DEVICES, USE_CPU, check_choice
-from edgellm.base.targets import Target, jetpack_level, parse_target
+from edgellm.base.targets import SMALL_BOARDS, Target, jetpack_level, parse_target
 from edgellm.errors import BundleError, EdgeLLMError
 from edgellm.ir import Graph
 from edgellm.lowering.build import Standalone, engine_key
 from edgellm.lowering.library import TensorRT, find_tensorrt
 from edgellm.lowering.worker import build_apart
+from edgellm.passes.profiles import check_volumes
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Destination:
 
     def build(self, network: Graph, artifacts: Artifacts, frozen: Standalone | None = None) -> None:
         """A trial build is remembered in the cache, and its engine is dropped."""
+        check_volumes(network, self.tensorrt.release)
         key = engine_key(network, self.tensorrt, self.target, frozen)
         build = partial(build_apart, network, self.tensorrt, self.target, self.gpu is not None, frozen)
         if self.engines == "built":
@@ -59,4 +61,5 @@ def find_destination(target: str, jetpack: str | None = None, device: str = "cud
         return Destination(chosen, None, jetpack_level(chosen, jetpack), device)
     if jetpack is not None:
         raise EdgeLLMError("jetpack is for compiling off the board. Here the installed TensorRT decides; leave it out.")
-    return Destination(gpu.target, gpu, None, device)
+    memory = min(gpu.memory, chosen.memory or gpu.memory) if chosen in SMALL_BOARDS.values() else gpu.memory
+    return Destination(replace(gpu.target, memory=memory), gpu, None, device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 import threading
 from functools import cache
 from typing import Any
@@ -21,6 +22,8 @@ class TensorRT:
         self.api, self.level = module, level
         self.is_rtx = hasattr(module, "ComputeCapability")
         self.name = f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {module.__version__}"
+        own = (math.inf,) if self.is_rtx else tuple(map(int, module.__version__.split(".")[:2]))
+        self.release: tuple[float, ...] = level or own  # of standard TensorRT, whose limits networks must keep to
         self.logger, self._errors = _logger(module)
 
     def has(self, method: str) -> bool:

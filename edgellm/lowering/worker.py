@@ -88,6 +88,12 @@ def build_apart(
     return answer
 
 
+def dismiss_builder() -> None:
+    """It gives back its memory now. A build in another thread ends first."""
+    if worker := _workers.get(os.getpid()):
+        worker.stop()
+
+
 def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)

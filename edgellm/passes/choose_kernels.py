@@ -17,6 +17,7 @@ from edgellm.ir.graph import ancestors
 from edgellm.ir.rewrite import outline
 from edgellm.ops import FUSED
 from edgellm.ops.fusion import Fusion, Scope, unshaped
+from edgellm.ops.lookup import match_lookup
 from edgellm.ops.record import Matcher
 
 GEMMS = ("linear", "expert_linear", "quantized_linear")
@@ -26,7 +27,7 @@ def choose_kernels(module: Module, target: Target) -> int:
     count = 0
     for graph in module.walk():
         had_gemms = _has_gemms(graph)
-        count += _choose(graph, target, (op.match_kernel for op in FUSED.values()))
+        count += _choose(graph, target, [*(op.match_kernel for op in FUSED.values()), match_lookup])
         if had_gemms and not _has_gemms(graph):
             count += _choose(graph, target, (op.match_between for op in FUSED.values()))
     return count

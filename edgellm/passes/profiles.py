@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from edgellm.base import targets
 from edgellm.errors import UnsupportedError
 from edgellm.ir import Graph, Module, Node, Range, Value, evaluate
 
@@ -70,6 +71,19 @@ def plan_profiles(module: Module) -> int:
     for network in networks:
         check_network(network)
     return sum(bool(value.type.symbols) for network in networks for value in network.inputs)
+
+
+def check_volumes(network: Graph, release: tuple[float, ...]) -> None:
+    """`release` is that of the TensorRT which is to build it."""
+    if release >= targets.LARGE_TENSORS:
+        return
+    for node in network.nodes:
+        for value in (*node.inputs, *node.outputs):
+            if (count := evaluate(value.type.numel, network.largest)) > targets.OLD_TENSOR_LIMIT:
+                raise UnsupportedError(
+                    f"{node.place} has a tensor of {count:,} elements, and TensorRT takes under 2³¹ before 10.10. "
+                    'Use a later JetPack, kernels="auto", or a smaller max_context, max_batch or prefill_chunk.'
+                )
 
 
 def check_network(network: Graph) -> None:

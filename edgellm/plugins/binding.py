@@ -100,9 +100,20 @@ def plugin_class(trt: Any) -> Any:
     return KernelPlugin
 
 
+def require_whole_fields(trt: Any) -> None:
+    """Bindings that were built before NumPy 2 give a field's first element over and over under it."""
+    probe = np.arange(4, dtype=np.int8)
+    if bytes(trt.PluginField("probe", probe, trt.PluginFieldType.INT8).data) != probe.tobytes():
+        raise DeviceError(
+            f"This TensorRT's bindings garble a plugin's data under NumPy {np.__version__}. Run "
+            '`pip install "numpy<2"`, or leave link at "auto".'
+        )
+
+
 @cache
 def register(trt: Any) -> Any:
     """Lets this TensorRT restore the plugin from an engine. The cache keeps the creator alive."""
+    require_whole_fields(trt)
 
     class KernelCreator(trt.IPluginCreatorV3One):  # type: ignore[misc]
         def __init__(self) -> None:

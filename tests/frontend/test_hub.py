@@ -21,11 +21,13 @@ import edgellm
 from edgellm import EdgeLLMError
 from edgellm.base.options import Options
 from edgellm.frontend.source import Source
+from edgellm.tools.verify import verify_model
 from tests.api.test_models import assert_accurate
 from tests.frontend.test_adapters import UP, adapt, assert_merges, save
 from tests.frontend.test_checkpoints import as_pickles, assert_same_tensors, compiled, edit_config, edit_weights
 
-COMMIT = "a" * 40
+COMMIT, OLD = "a" * 40, "b" * 40
+REVISIONS = {"main": COMMIT, COMMIT: COMMIT, "refs%2Fpr%2F1": OLD, OLD: OLD}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -34,10 +36,14 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         _, name, *rest = self.path.partition("?")[0].removeprefix("/api/models").strip("/").split("/")
         folder, action = self.server.root / name, rest[0] if rest else "revision"
-        if not folder.exists():
+        commit = REVISIONS.get(rest[1] if rest else "main")
+        folder = folder.with_suffix(".old") if commit == OLD else folder
+        if not commit:
+            self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+        elif not folder.exists():
             self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         elif action == "revision":
-            self.answer(200, json.dumps({"id": f"org/{name}", "sha": COMMIT}).encode())
+            self.answer(200, json.dumps({"id": f"org/{name}", "sha": commit}).encode())
         elif action == "tree":
             files = [{"type": "file", "path": p.name, "size": p.stat().st_size, "oid": "0"} for p in folder.iterdir()]
             self.answer(200, json.dumps(files).encode())
@@ -49,7 +55,7 @@ class Hub(BaseHTTPRequestHandler):
             if "Range" not in self.headers:  # like some mirrors, it answers a range with the whole file
                 self.server.fetched.add(rest[-1])
             data = (folder / rest[-1]).read_bytes()
-            self.answer(200, data, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(data).hexdigest()})
+            self.answer(200, data, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(data).hexdigest()})
 
     do_HEAD = do_GET
 
@@ -96,6 +102,19 @@ def test_only_one_form_of_the_weights_is_fetched_and_the_cache_serves_offline(hu
     assert hub.fetched == {path.name for path in checkpoint.iterdir()}
     hub.go_down()
     assert_same_tensors("org/tiny", original)
+
+
+def test_a_revision_is_compiled_recorded_and_verified(hub, checkpoint, tmp_path, no_builds):
+    tiny.model("gpt2", n_layer=1).save_pretrained(tmp_path / "tiny.old")
+    model = compiled("org/tiny", revision="refs/pr/1")
+    made = model.manifest
+    assert (made.source, made.revision, made.architecture) == ("org/tiny", OLD, "GPT2LMHeadModel")
+    assert verify_model(model, None, False, print).passed
+    assert Source("org/tiny", Options()).origin == ("org/tiny", COMMIT)
+    with pytest.raises(EdgeLLMError, match="org/tiny has no revision 'v9'"):
+        compiled("org/tiny", revision="v9")
+    with pytest.raises(EdgeLLMError, match="revision is for a model that is named by its hub id"):
+        compiled(str(checkpoint), revision="main")
 
 
 def test_the_text_model_of_a_multimodal_checkpoint(hub, tmp_path, no_builds):

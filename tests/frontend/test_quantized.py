@@ -171,6 +171,19 @@ def test_a_mixed_config_lists_experts_as_one_or_one_by_one(tmp_path, entry):
     assert scheme.guess("model.layers.1.mlp.shared_experts.up_proj.weight") is None
 
 
+def test_gptqs_exclusions_count_before_there_are_weights(tmp_path):
+    dynamic = {"-:.*attn.*": {}, r"-:.*\.1\.mlp\.experts\.\d+\..*": {}, "+:.*mlp.*": {"bits": 4}}
+    settings = {"quant_method": "gptq", "bits": 4, "dynamic": dynamic}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": settings}))
+    names = (
+        "0.self_attn.q_proj.weight",
+        "1.mlp.experts.gate_up_proj",
+        "1.mlp.experts.down_proj",
+        "0.mlp.experts.down_proj",
+    )
+    assert [bool(read_scheme(tmp_path).guess(f"model.layers.{name}")) for name in names] == [False, False, False, True]
+
+
 @pytest.mark.parametrize(("format", "error"), [("int4", 0.105), ("int8", 0.008), ("fp8", 0.028), ("nvfp4", 0.1)])
 def test_rounding_is_as_close_as_the_format_allows(format, error):
     weight = torch.randn(64, 200, generator=torch.Generator().manual_seed(0)) * torch.logspace(-4, 1, 64)[:, None]

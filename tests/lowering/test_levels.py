@@ -7,6 +7,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from edgellm.lowering.build import Standalone, build_engine, lower
 from edgellm.lowering.destination import find_destination
 from edgellm.lowering.library import find_tensorrt
 from edgellm.lowering.network import Network
+from edgellm.lowering.timings import keeping_timings
 from edgellm.lowering.worker import build_apart
 from tests.lowering.test_converters import FAMILIES
 
@@ -74,18 +76,64 @@ def names_we_use(level, monkeypatch):
     return {word for word in words & api if not word.startswith("_")} | {"add_plugin_v3"}
 
 
+def bindings(level, folder, *flags):
+    only = ["--no-deps", "--only-binary=:all:", *flags]
+    subprocess.run([sys.executable, "-m", "pip", "download", "-q", *only, "-d", folder, WHEELS[level]], check=True)
+    return zipfile.ZipFile(next(folder.glob("*.whl")))
+
+
 @LEVELS
 def test_every_name_we_use_is_in_that_releases_own_bindings(level, tmp_path, monkeypatch):
     """The bindings cannot be imported without the libraries, so the names are read from the binary."""
-    only = ["--no-deps", "--only-binary=:all:", "--python-version", "3.10"]
-    subprocess.run([sys.executable, "-m", "pip", "download", "-q", *only, "-d", tmp_path, WHEELS[level]], check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+    with bindings(level, tmp_path, "--python-version", "3.10") as wheel:
         binary = b"\0".join(wheel.read(name) for name in wheel.namelist() if name.endswith((".so", "__init__.py")))
     used = names_we_use(level, monkeypatch) - RTX_ONLY
     assert len(used) > 100
     # A linker may store a short name as the tail of a longer one.
     missing = {name for name in used - words_in(binary) if name.encode() + b"\0" not in binary}
     assert missing <= (LATER if level < (10, 8) else set())
+
+
+@pytest.mark.skipif(np.__version__ < "2" or sys.version_info >= (3, 13), reason="needs NumPy 2, and 10.3's Pythons")
+def test_plugins_are_refused_where_the_bindings_garble_their_data(tmp_path):
+    """10.3's own bindings. A field needs nothing of TensorRT's libraries, so empty ones stand in for them."""
+    with bindings((10, 3), tmp_path) as wheel:
+        wheel.extractall(tmp_path)
+    names = ("getNvOnnxParserVersion", "getPluginRegistry", "getBuilderPluginRegistry", "initLibNvInferPlugins")
+    source = "".join(f"void* {name}() {{ return 0; }}" for name in names)
+    for library in ("nvinfer", "nvonnxparser", "nvinfer_plugin"):
+        command = ["g++", "-shared", "-x", "c", "-", "-o", tmp_path / f"lib{library}.so.10"]
+        subprocess.run(command, input=source, text=True, check=True)
+    script = (
+        "import os, sys, edgellm.plugins.binding as ours; sys.setdlopenflags(os.RTLD_LAZY); "
+        "sys.path.insert(0, sys.argv[1]); import tensorrt; ours.register(tensorrt)"
+    )
+    there = {"env": os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}, "capture_output": True, "text": True}
+    done = subprocess.run([sys.executable, "-c", script, tmp_path / "tensorrt_bindings"], **there)
+    assert "garble a plugin's data under NumPy 2" in done.stderr
+
+
+def test_standard_tensorrts_timings_are_kept_unless_they_are_another_gpus(tmp_path, monkeypatch):
+    class Config:
+        def __init__(self, gpu):
+            self.gpu = gpu
+
+        def create_timing_cache(self, data):
+            return data
+
+        def set_timing_cache(self, data, ignore_mismatch):
+            self.found = data
+            return ignore_mismatch or data[:1] in (b"", self.gpu)
+
+        def get_timing_cache(self):
+            return SimpleNamespace(serialize=lambda: self.found + self.gpu)
+
+    monkeypatch.setenv("EDGELLM_CACHE", str(tmp_path))
+    found = []
+    for config in map(Config, (b"a", b"a", b"a", b"b", b"b")):
+        with keeping_timings(config, find_tensorrt(gpu_present=False), TARGET):
+            found.append(config.found)
+    assert found == [b"", b"a", b"aa", b"", b"b"]
 
 
 @LEVELS

@@ -20,8 +20,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CASES = ("llmcompressor:W4A16", "llmcompressor:W8A8", "modelopt:NVFP4_DEFAULT_CFG", "modelopt:FP8_DEFAULT_CFG")
-LIMIT = 1e-4
+CASES = ("llmcompressor:W4A16", "llmcompressor:W8A8", "modelopt:INT4_AWQ_CFG", "modelopt:FP8_DEFAULT_CFG")
+LIMIT, GROUP = 1e-4, 64  # the makers' 128 does not divide this model's rows
 
 
 def by_llmcompressor(scheme, model, texts, folder):
@@ -32,7 +32,7 @@ def by_llmcompressor(scheme, model, texts, folder):
     recipe = GPTQModifier(targets="Linear", scheme=scheme, ignore=["lm_head"])
     for group in recipe.resolved_config.config_groups.values():
         if group.weights.group_size:
-            group.weights.group_size = 64  # 128 does not divide this model's rows
+            group.weights.group_size = GROUP
     data = torch.utils.data.DataLoader([{"input_ids": torch.tensor(text)} for text in texts])
     oneshot(model=model, dataset=data, recipe=recipe, num_calibration_samples=len(texts), pipeline="basic")
     model.save_pretrained(folder, save_compressed=True)
@@ -44,11 +44,18 @@ def by_llmcompressor(scheme, model, texts, folder):
 
 
 def by_modelopt(preset, model, texts, folder):
-    """The logits are those of its simulation, once siblings share their scales as they do in the export."""
+    """The logits are those of its simulation, once siblings share their scales as they do in the export.
+
+    It simulates NVFP4 only on a GPU.
+    """
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export.unified_export_hf import export_hf_checkpoint, requantize_resmooth_fused_llm_layers
 
-    mtq.quantize(model, getattr(mtq, preset), lambda model: model(torch.tensor(texts), use_cache=False))
+    recipe = copy.deepcopy(getattr(mtq, preset))
+    for rule in recipe["quant_cfg"]:
+        if "block_sizes" in rule.get("cfg", ()):
+            rule["cfg"]["block_sizes"][-1] = GROUP
+    mtq.quantize(model, recipe, lambda model: model(torch.tensor(texts[:2]), use_cache=False))
     simulated = copy.deepcopy(model)
     requantize_resmooth_fused_llm_layers(simulated)
     mtq.disable_quantizer(simulated, "*input_quantizer")

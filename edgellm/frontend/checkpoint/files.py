@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from edgellm.base.folders import temporary_folder
 from edgellm.base.paths import user_path
@@ -29,7 +29,10 @@ def is_local(model: str) -> bool:
 
 
 def locate(model: str, patterns: Sequence[str] = SMALL_FILES) -> Path:
-    """The folder of a local checkpoint, or of a hub model once the files matching `patterns` are fetched."""
+    """The folder of a local checkpoint, or of a hub model once the files matching `patterns` are fetched.
+
+    A hub id may end in `@` and a revision.
+    """
     path = user_path(model)
     if not model.strip():
         raise CheckpointError("The model's name is empty. Give a hub id or a checkpoint folder.")
@@ -39,11 +42,15 @@ def locate(model: str, patterns: Sequence[str] = SMALL_FILES) -> Path:
         raise _gguf(model)
     if path.exists():
         raise CheckpointError(f"{path} is a file. Give the folder that holds {CONFIG} and the weights.")
+    model, _, revision = model.partition("@")
     if model.startswith((".", "/", "~")) or model.endswith("/") or model.count("/") > 1:  # no hub id looks so
-        raise _no_folder(model)
+        raise _no_folder(str(path) if revision else model)
     try:
         nested = None if any("/" in pattern for pattern in patterns) else ["*/*"]
-        return Path(snapshot_download(model, allow_patterns=list(patterns), ignore_patterns=nested))
+        wanted = {"allow_patterns": list(patterns), "ignore_patterns": nested}
+        return Path(snapshot_download(model, revision=revision or None, **wanted))  # type: ignore[call-overload]
+    except RevisionNotFoundError as error:
+        raise CheckpointError(f"{model} has no revision {revision!r}. Give a branch, a tag or a commit.") from error
     except HFValidationError as error:
         raise _no_folder(model) from error
     except GatedRepoError as error:
@@ -60,6 +67,18 @@ def locate(model: str, patterns: Sequence[str] = SMALL_FILES) -> Path:
             f"{model!r} is not a folder, and could not be fetched from the Hugging Face hub ({first_line(error)}). "
             "Check the name and the network, or give a folder that holds it."
         ) from error
+
+
+def at_revision(model: object, revision: str) -> str:
+    """The name that `locate` takes for it."""
+    if not isinstance(model, str) or is_local(model) or "@" in model:
+        raise CheckpointError("revision is for a model that is named by its hub id alone. Leave it out.")
+    return f"{model}@{revision.strip()}"
+
+
+def origin(model: str, folder: Path | None) -> tuple[str, str]:
+    """The name without any revision, and for a hub model the commit that `locate` gave as `folder`."""
+    return (model, "") if folder is None or is_local(model) else (model.partition("@")[0], folder.name)
 
 
 def require_config(model: str, folder: Path) -> None:

@@ -13,7 +13,7 @@ from huggingface_hub import constants, get_session, hf_hub_url
 from huggingface_hub.errors import EntryNotFoundError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
-from edgellm.frontend.checkpoint.files import WEIGHTS, weight_files
+from edgellm.frontend.checkpoint.files import WEIGHTS, origin, weight_files
 from edgellm.frontend.checkpoint.formats import Header
 from edgellm.frontend.checkpoint.tensor_files import Stored
 
@@ -28,7 +28,7 @@ class NotFetchedError(Exception):
 
 def remote_tensors(model: str, snapshot: Path, under: str = "") -> dict[str, Stored]:
     """`snapshot` holds the model's small files, and is named for their commit. The tensors' values cannot be read."""
-    listed = partial(_listed, model, snapshot.name)
+    listed = partial(_listed, *origin(model, snapshot))
     try:
         try:
             return listed(under + WEIGHTS[0])

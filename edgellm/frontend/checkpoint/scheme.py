@@ -35,7 +35,8 @@ class Scheme:
 
     def guess(self, weight: str) -> Packing | None:
         layer = weight.removesuffix(".weight")
-        for name in (layer, layer.replace("model.", "model.language_model.", 1)):
+        names = [layer, re.sub(r"(?<=\.experts\.)(gate_)?", "0.", layer)]  # a config may name experts one by one
+        for name in (*names, *(name.replace("model.", "model.language_model.", 1) for name in names)):
             if packing := self.by_layer.get(_entry(name)):
                 return packing
             if any(re.match(p[3:], name) if p[:3] == "re:" else fnmatch(name, p) or p in name for p in self.ignored):
@@ -64,8 +65,9 @@ def read_scheme(folder: Path) -> Scheme:
         if method not in READERS:
             refuse(method)
         ignored = (settings.get(key) or () for key in ("ignore", "exclude_modules", "modules_to_not_convert"))
-        return replace(READERS[method](settings), method=method, ignored=tuple(x for each in ignored for x in each))
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        scheme = READERS[method](settings)
+        return replace(scheme, method=method, ignored=(*scheme.ignored, *(x for each in ignored for x in each)))
+    except (ValueError, LookupError, TypeError, AttributeError, re.error) as error:
         raise CheckpointError(f"Cannot read the quantization settings in {path} ({first_line(error)}).") from error
 
 
@@ -154,7 +156,8 @@ def _gptq(settings: Settings) -> Scheme:
     if (layout := str(layout or "gptq").lower()) not in ("gptq", "gptq_v2"):
         refuse(f"GPTQ {layout}")
     group = _four_bits("GPTQ", settings)
-    return Scheme(group=group, lowered_zeros=layout == "gptq", usual=_int4(group, True))
+    left_out = tuple(f"re:{re.compile(key[2:]).pattern}" for key in settings.get("dynamic") or () if key[:2] == "-:")
+    return Scheme(group=group, lowered_zeros=layout == "gptq", usual=_int4(group, True), ignored=left_out)
 
 
 READERS: dict[str, Callable[[Settings], Scheme]] = {

@@ -13,7 +13,7 @@ from transformers.models.auto import modeling_auto as auto
 from edgellm.base.options import Options
 from edgellm.errors import UnsupportedError
 from edgellm.frontend.checkpoint.adapter import find_base
-from edgellm.frontend.checkpoint.files import ADAPTER_CONFIG, CONFIG, locate, read_json
+from edgellm.frontend.checkpoint.files import ADAPTER_CONFIG, CONFIG, at_revision, locate, read_json
 from edgellm.frontend.families.drafters.choice import attach_drafter
 from edgellm.frontend.families.qwen3_tts.config import is_qwen3_tts
 from edgellm.frontend.families.qwen3_tts.source import SpeechSource
@@ -36,6 +36,8 @@ OTHER_HEADS = ("ForTokenClassification", "ForQuestionAnswering", "ForQuestionAns
 @suspecting_release()
 def open_source(model: object, options: Options) -> Source:
     folder: Path | None
+    if options.revision:
+        model = at_revision(model, options.revision)
     if isinstance(model, PreTrainedModel) and not model.can_generate():
         name, config, architecture = str(model.name_or_path), model.config.to_dict(), type(model).__name__
         folder = folder_of(name)

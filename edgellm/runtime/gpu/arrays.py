@@ -47,10 +47,12 @@ class Pool:
         return array
 
     def upload(self, array: NDArray[Any]) -> DeviceArray:
-        """The driver stages pageable memory before it returns. Pinned memory must last until the stream is idle."""
+        """Pinned memory must last until the stream is idle. Any other may be dropped at once."""
         made, dense = self.empty(array.shape, DType(array.dtype.name)), np.ascontiguousarray(array)
         if dense.size:
             call("cuMemcpyHtoDAsync", made.address, dense.ctypes.data, dense.nbytes, LEGACY_STREAM)
+            if self.device.target.shares_memory:  # a board's driver may read it later
+                call("cuStreamSynchronize", LEGACY_STREAM)
         return made
 
     def close(self) -> None:

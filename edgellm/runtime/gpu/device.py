@@ -19,7 +19,7 @@ from edgellm.ir import Graph
 from edgellm.ir.ops import in_place
 from edgellm.kernels.launch import Kernel
 from edgellm.kernels.loader import Argument, launch_function, load_function
-from edgellm.kernels.nvrtc import compile_kernel, cubin_key
+from edgellm.kernels.nvrtc import compile_kernel, cubin_key, require_driver
 from edgellm.lowering.build import Standalone
 from edgellm.lowering.library import find_tensorrt
 from edgellm.passes.memory import amount
@@ -27,6 +27,8 @@ from edgellm.runtime.gpu.engine import Engine
 from edgellm.runtime.gpu.overlap import keep_overlap
 
 MAX_PITCH = 2**31 - 1  # of a 2D copy
+# On a board, the host waits for the stream once uploads hold this many bytes. A small one counts as the second.
+UPLOADING_BYTES, LEAST_UPLOAD = 8 << 20, 256
 
 
 class Device:
@@ -34,7 +36,9 @@ class Device:
 
     def __init__(self, gpu: Gpu, artifacts: Artifacts, context: Any = None) -> None:
         """`context` is that of a `partition`."""
-        self.target, self.artifacts = gpu.target, artifacts
+        self.target, self.artifacts, self._driver = gpu.target, artifacts, gpu.driver
+        self._uploading: list[NDArray[Any]] = []  # copies that queued uploads may still read
+        self._uploading_bytes = 0
         self._owned = ExitStack()
         self._handle = call("cuDeviceGet", 0)
         primary = call("cuDevicePrimaryCtxRetain", self._handle)
@@ -116,14 +120,22 @@ class Device:
         self._queue("cuMemcpy2DAsync", how)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
-        """The driver stages pageable memory before it returns, so `array` may then be dropped."""
+        """`array` may then be changed or dropped.
+
+        A card's driver stages pageable memory before it returns. A board's need not, so there a copy is kept.
+        """
         array = np.ascontiguousarray(array)
+        if self.target.shares_memory and array.nbytes < UPLOADING_BYTES:
+            self._uploading.append(array := array.copy())
         self._queue("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes)
+        self._uploading_bytes += self.target.shares_memory * max(array.nbytes, LEAST_UPLOAD)
+        if self._uploading_bytes >= UPLOADING_BYTES:
+            self._synchronize()
 
     def download(self, address: int, shape: Sequence[int], dtype: np.dtype[Any]) -> NDArray[Any]:
         array = np.empty(shape, dtype)
         self._queue("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes)
-        call("cuStreamSynchronize", self.stream)
+        self._synchronize()
         return array
 
     def event(self, timed: bool = False) -> Any:
@@ -161,7 +173,11 @@ class Device:
 
     def load_kernel(self, kernel: Kernel) -> None:
         key, build = cubin_key(kernel, self.target), partial(compile_kernel, kernel, self.target)
-        again = partial(self.artifacts.rebuild, key, "cubin", build)
+
+        def again() -> bytes:
+            require_driver(self._driver)
+            return self.artifacts.rebuild(key, "cubin", build)
+
         module, self._functions[kernel] = load_function(kernel, self.artifacts.get(key, "cubin", build), again)
         self._own("cuModuleUnload", module)
 
@@ -201,6 +217,10 @@ class Device:
         if self.target.dependent_launch:
             keep_overlap(int(graph), {int(function) for function in self._functions.values()})
         return graph
+
+    def _synchronize(self) -> None:
+        call("cuStreamSynchronize", self.stream)
+        self._uploading, self._uploading_bytes = [], 0
 
     def _queue(self, name: str, *arguments: Any) -> None:
         self._follows_kernel = False

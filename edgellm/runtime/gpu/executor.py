@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from edgellm.base.progress import counting
 from edgellm.ir import Graph, Module, Node, Value, evaluate
 from edgellm.kernels.loader import arguments_of
 from edgellm.passes.memory import Layout
@@ -19,7 +20,7 @@ class Executor:
         self.device, self.programs, self.layouts = device, programs, layouts
         steps = [(node, graph) for graph in programs.values() for node in graph.nodes]
         networks = networks_of(Module(dict(programs)))
-        self.engines = {network: device.load_engine(network) for network in networks}
+        self.engines = {network: device.load_engine(network) for network in counting("engine", networks)}
         counters = [evaluate(node.attrs["launch"].counters, g.largest) for node, g in steps if node.op == "kernel"]
         self.arena = device.allocate(max(layout.size for layout in layouts.values()))
         self.workspace = device.allocate(max((engine.workspace_size for engine in self.engines.values()), default=0))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -40,7 +40,13 @@ def _of(make: Callable[..., Trial], *arguments: object) -> Check:
 def _linked(link: str, device: Device) -> str:
     if link == "plugin" and not (tensorrt := find_tensorrt(gpu_present=True)).has("add_plugin_v3"):
         raise UnavailableError(f"{tensorrt.name} has no plugin layers")
-    return cases.attention_block().run(device, link)
+    return cases.attention_block(F16).run(device, link)
+
+
+def _low_bit_engine(format: str, device: Device) -> str:
+    if format not in device.target.low_bit_formats:
+        raise UnavailableError(f"{device.target.name} does not multiply {format}")
+    return cases.low_bit_engine(format).run(device)
 
 
 CHECKS: dict[str, Check] = {
@@ -61,16 +67,20 @@ CHECKS: dict[str, Check] = {
     "score and pick": direct.sampling,
     "accept": direct.accepting,
     "store_slots": direct.storing,
+    "lookup": direct.looking_up,
     "random_fill": direct.filling,
     "read": direct.reading,
+    "engine, bfloat16 attention block": _of(cases.attention_block, BF16),
+    "engine, convolution": _of(cases.image_convolution),
+    **{f"engine, {format}": partial(_low_bit_engine, format) for format in ("fp8", "nvfp4")},
     **{f"link {link}": partial(_linked, link) for link in ("split", "plugin")},
 }
 
 
-def run(gpu: Gpu) -> Iterator[Result]:
+def run(gpu: Gpu, checks: Mapping[str, Check]) -> Iterator[Result]:
     """Nothing comes from the cache, so NVRTC and TensorRT's builder are tried too. A failure stops no later check."""
     with private_folder() as folder:
-        for name, check in CHECKS.items():
+        for name, check in checks.items():
             start, outcome = time.perf_counter(), None
             try:
                 with closing(Device(gpu, Artifacts([folder]))) as device, device.current():

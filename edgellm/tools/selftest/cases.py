@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from edgellm.ir import DType, Value, symbol
-from edgellm.ir.packing import MXFP4_GROUP, NVFP4_GROUP
+from edgellm.ir.packing import FORMATS, MXFP4_GROUP, NVFP4_GROUP
 from edgellm.tools.selftest.trial import Array, Trial
 
 F32, F16, BF16, I32 = DType.F32, DType.F16, DType.BF16, DType.I32
@@ -61,7 +61,28 @@ def low_bit(kernel: str, format: str, dtype: DType) -> Trial:
     return t
 
 
-def _packed(t: Trial, format: str, rows: int, inner: int) -> tuple[Value, Array]:
+def low_bit_engine(format: str) -> Trial:
+    """TensorRT rounds the input too. Here the format holds it exactly, with its largest value in every block."""
+    t, largest = Trial(BF16, [], tokens=(139, 150)), FORMATS[format].largest
+    numbers = t.random.choice([-6, -3, -1.5, -0.5, 0, 1, 2, 4], (1, 139, 384))
+    numbers[..., ::NVFP4_GROUP] = largest
+    x, (weight, matrix) = t.given(numbers, BF16, (1, TOKENS, 384)), _packed(t, format, 48, 384, quantize_inputs=True)
+    t.expected[t.op("linear", x, weight, None)] = t[x] @ matrix.T
+    return t
+
+
+def image_convolution() -> Trial:
+    t = Trial(BF16, [])
+    x, weight = t.noise(2, 16, 19, 21), t.noise(24, 16, 3, 3, role="weight", scale=1 / 12)
+    how = {"stride": (1, 1), "padding": (0, 0), "dilation": (1, 1), "groups": 1}
+    patches = np.lib.stride_tricks.sliding_window_view(t[x], (3, 3), (2, 3))
+    t.expected[t.op("conv", x, weight, shape=(2, 24, 17, 19), **how)] = np.einsum(
+        "bchwij,ncij->bnhw", patches, t[weight]
+    )
+    return t
+
+
+def _packed(t: Trial, format: str, rows: int, inner: int, quantize_inputs: bool = False) -> tuple[Value, Array]:
     """A matrix as `edgellm.ir.packing` lays it out, and its numbers."""
 
     def words(octets: Array) -> Value:
@@ -87,7 +108,7 @@ def _packed(t: Trial, format: str, rows: int, inner: int) -> tuple[Value, Array]
             scales = words(low_bit)
             numbers = codes.view(ml_dtypes.float4_e2m1fn).astype(np.float64) * low_bit.astype(float).repeat(group, 1)
     factors = t.given(t.random.uniform(0.5, 1.5, (rows, 1)) / np.linalg.norm(numbers[0]), F32, role="weight")
-    how = {"format": format, "group": group, "inner": inner, "dtype": t.dtype, "quantize_inputs": False}
+    how = {"format": format, "group": group, "inner": inner, "dtype": t.dtype, "quantize_inputs": quantize_inputs}
     return t.op("dequantize", words(octets), scales, zeros, factors, **how), numbers * t[factors]
 
 
@@ -99,9 +120,9 @@ def attention(dtype: DType, decode: bool) -> Trial:
     return t
 
 
-def attention_block() -> Trial:
+def attention_block(dtype: DType) -> Trial:
     """TensorRT's GEMMs around our kernels, with caches that are written in place."""
-    t, width = Trial(F16, ["rope", "attention"], tokens=(37, 40)), HEADS * HEAD_SIZE
+    t, width = Trial(dtype, ["rope", "attention"], tokens=(37, 40)), HEADS * HEAD_SIZE
     x, into, back = t.noise(1, TOKENS, 64), t.matrix(width + 2 * KV_HEADS * HEAD_SIZE, 64), t.matrix(64, width)
     (mixed, numbers), *caches = _attend(t, t.op("linear", x, into, None), t.rounded(t[x] @ t[into].T)).items()
     out = t.op("linear", t.reshape(mixed, (1, TOKENS, width)), back, None)

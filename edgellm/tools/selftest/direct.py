@@ -14,6 +14,7 @@ from edgellm.kernels.loader import pack
 from edgellm.kernels.noise import random_weight, weight_noise
 from edgellm.kernels.sampling import random_kernel
 from edgellm.kernels.slots import store_slots_launch
+from edgellm.ops.lookup import lookup_launch
 from edgellm.runtime.gpu.device import Device
 from edgellm.runtime.gpu.sampler import GpuSampler
 from edgellm.runtime.machine import Cursor, Round
@@ -77,6 +78,15 @@ def _sampler(device: Device, slots: int, drafts: int = 0) -> GpuSampler:
     for kernel in sampler.kernels:
         device.load_kernel(kernel)
     return sampler
+
+
+def looking_up(device: Device) -> str:
+    table, index = np.arange(7 * 1200).reshape(7, -1), [6, 0, 3]
+    launch = lookup_launch(Value(TensorType(DType.I32, table.shape)), Value(TensorType(DType.I64, (3,))))
+    out = _put(device, np.zeros(3 * 1200))
+    device.load_kernel(launch.kernel)
+    device.launch(launch.kernel, launch.blocks({}), pack([_put(device, table), _put(device, index, np.int64), out]))
+    return _same(_get(device, out, 3 * 1200), table[index])
 
 
 def filling(device: Device) -> str:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,12 @@ from edgellm.runtime.gpu.executor import Executor
 
 Array = NDArray[Any]
 LIMITS = {DType.F16: 1.5e-3, DType.BF16: 1.2e-2}  # of the relative error: three units in the last place
+
+
+class Loaded(NamedTuple):
+    reset: Callable[[], None]  # uploads the inputs
+    run: Callable[[], None]
+    addresses: list[int]  # of the outputs, once it has run
 
 
 class Trial(Builder):
@@ -51,9 +57,8 @@ class Trial(Builder):
         """As it is between two ops."""
         return array.astype(np.float32).astype(self.dtype.numpy).astype(np.float64)
 
-    def run(self, device: Device, link: str = "split") -> str:
-        """Once directly, and once as a CUDA graph."""
-        module = Module({"main": Graph("main", list(self.arrays), self.nodes, list(self.expected), self.ranges)})
+    def load(self, device: Device, outputs: list[Value], link: str = "split") -> Loaded:
+        module = Module({"main": Graph("main", list(self.arrays), self.nodes, outputs, self.ranges)})
         run_passes(module, target_passes(device.target, "auto", link))
         program = module.graphs["main"]
         inside = [node for step in program.nodes if step.op == "engine" for node in step.attrs["graph"].nodes]
@@ -66,17 +71,26 @@ class Trial(Builder):
         executor = Executor(device, {"main": program}, {"main": lay_out(program)})
         inputs = {value.name: device.allocate(array.nbytes) for value, array in self.arrays.items()}
         first = np.full(program.outputs[0].type.nbytes(self.sizes), 0xFF, np.uint8)  # NaN, until it is written
-        output, addresses, errors = device.allocate(first.nbytes), list[int](), []
+        output, addresses = device.allocate(first.nbytes), list[int]()
+
+        def reset() -> None:
+            for value, array in self.arrays.items():
+                device.upload(inputs[value.name], array)
+            device.upload(output, first)
 
         def work() -> None:
             addresses[:] = executor.run("main", self.sizes, inputs, output)
 
+        reset()
+        return Loaded(reset, work, addresses)
+
+    def run(self, device: Device, link: str = "split") -> str:
+        """Once directly, and once as a CUDA graph."""
+        loaded, errors = self.load(device, list(self.expected), link), []
         for _ in range(2):
-            for value, array in self.arrays.items():
-                device.upload(inputs[value.name], array)
-            device.upload(output, first)
-            device.replay(self, work)
-            for address, (value, expected) in zip(addresses, self.expected.items(), strict=True):
+            loaded.reset()
+            device.replay(self, loaded.run)
+            for address, (value, expected) in zip(loaded.addresses, self.expected.items(), strict=True):
                 found = device.download(address, value.type.concrete(self.sizes), value.dtype.numpy)
                 errors.append(np.linalg.norm(found.astype(np.float64) - expected) / np.linalg.norm(expected))
         verdict = f"error {np.max(errors):.1e}, limit {self.limit:.1e}"

@@ -9,6 +9,7 @@ from edgellm.api.encoder_decoder import EncoderDecoderModel
 from edgellm.api.model import Model
 from edgellm.api.text_encoder import TextEncoderModel
 from edgellm.errors import EdgeLLMError
+from edgellm.frontend.checkpoint.files import at_revision, is_local
 from edgellm.tools.verify.cost import measure_cost
 from edgellm.tools.verify.decoder import verify_decoder
 from edgellm.tools.verify.encoder_decoder import verify_encoder_decoder
@@ -31,6 +32,8 @@ def verify_model(
         raise EdgeLLMError("verify does not take text encoders. docs/embeddings.md says how to check this bundle.")
     if manifest.random_weights:
         raise EdgeLLMError("This bundle has random weights, so there is no original to compare it with.")
+    if not source and manifest.revision and not is_local(manifest.source):
+        source = at_revision(manifest.source, manifest.revision)
     if not (source := source or manifest.source):
         raise EdgeLLMError("This bundle was compiled from a model in memory. Save that, and name it with --model.")
     if isinstance(model, EncoderDecoderModel):

@@ -21,7 +21,7 @@ def attach_drafter(target: Source) -> Source:
         return target
     assert name is not None
     options = replace(target.options, dtype=target.dtype, max_context=target.context, draft=None, speculate=0)
-    options = replace(options, vision=False, max_image_tokens=None, calibration=None)
+    options = replace(options, vision=False, max_image_tokens=None, calibration=None, revision=None)
     with naming_draft(target):
         folder = locate(name)
         if (folder / CONFIG).exists() and read_scheme(folder).method:
