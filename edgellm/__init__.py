@@ -63,6 +63,8 @@ def compile(
     quantize_embeddings: bool = False,
     head_format: str | None = None,
     revision: str | None = None,
+    lora_rank: int = 0,
+    max_adapters: int = 4,
     **unknown: NoReturn,
 ) -> Any:
     """Compile a language model, or any module that comes with `example_inputs`. docs/api.md explains each option.
@@ -97,6 +99,8 @@ def compile(
         quantize_embeddings=quantize_embeddings,
         head_format=head_format,
         revision=revision,
+        lora_rank=lora_rank or 0,
+        max_adapters=max_adapters,
     )
     check_max_sms(max_sms, device, example_inputs is not None)
     where = find_destination(target, jetpack, device)
@@ -104,7 +108,7 @@ def compile(
         from edgellm.api.modules.compiled import compile_module
 
         refuse_unavailable(quantize=quantize, draft=draft, speculate=speculate, kv_cache=kv_cache)
-        refuse_unavailable(head_format=head_format, revision=revision)
+        refuse_unavailable(head_format=head_format, revision=revision, lora_rank=lora_rank)
         return compile_module(model, example_inputs, dynamic_shapes, where, options, fallback, freeze)
     if dynamic_shapes is not None or fallback:
         raise EdgeLLMError("dynamic_shapes and fallback are for plain modules, and need example_inputs.")

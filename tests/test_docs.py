@@ -15,6 +15,7 @@ import transformers
 from PIL import Image
 
 import edgellm
+from tests.frontend import test_adapters as adapters
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,6 +37,11 @@ def save_t5(folder):
     config = encoder_decoder.CONFIGS["t5"].to_dict() | {"vocab_size": 256, "num_layers": 1, "num_decoder_layers": 1}
     transformers.T5ForConditionalGeneration(transformers.T5Config(**config)).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
+
+
+def save_lora(folder):
+    folder.parent.mkdir(exist_ok=True)
+    adapters.save(folder, "", adapters.adapt(tiny.model("qwen3"), adapters.QUERY))
 
 
 # A word of a model's name, what saves its stand-in, and the options that keep that quick.
@@ -73,6 +79,7 @@ def test_python_runs(page, checkpoint, tmp_path, monkeypatch, no_builds):
     speech.write_wav("talk.mp3", encoder_decoder.noise(0.5))
     for name in ("before.jpg", "after.jpg"):
         Image.new("RGB", (16, 16)).save(name)
+    save_lora(Path("adapters/sql"))
     names = {"edgellm": edgellm, "torch": torch}
     for block in blocks(page, "python"):
         exec(block, names)

@@ -35,7 +35,7 @@ from edgellm.tools.bench.timing import READ_BLOCK, read_ceiling
 from tests.frontend import test_adapters as adapters
 from tests.server import tiny_models as served
 from tests.server.servers import keeping_process_settings
-from tests.test_docs import PAGES, ROOT, blocks
+from tests.test_docs import PAGES, ROOT, blocks, save_lora
 
 COMMANDS = typer.main.get_command(app).commands
 # How each of the other lines starts, and why it is not run here.
@@ -120,6 +120,7 @@ STAND_INS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": save_text,
     "benchmarks/shapes/qwen3.5-27b": save_text,
     "my-adapter": save_adapter,
+    "adapters/sql": save_lora,
     "openai/whisper-small": save_whisper,
     "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice": save_voice,
     "Qwen/Qwen2.5-VL-7B-Instruct": lambda folder: tiny_vision.save(tiny_vision.model("qwen2.5-vl"), folder),

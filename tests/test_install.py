@@ -12,6 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
+import lora
 import pytest
 import seeing
 from packaging.requirements import Requirement
@@ -110,6 +111,21 @@ def test_a_lean_install_serves(lean, bundle, tmp_path):
         assert server.http.get("/health").status_code == 200
         server.process.terminate()
         assert server.process.wait() == 0
+
+
+def test_a_lean_install_loads_an_adapter_but_no_pickle(lean, tmp_path):
+    (shutil.copytree(lora.files() / "all", tmp_path / "old") / "adapter_model.safetensors").rename(
+        tmp_path / "old/adapter_model.bin"
+    )
+    script = """if True:
+        import pathlib, sys, edgellm.api.model as api
+        model = api.Model(api.Bundle(pathlib.Path(sys.argv[1], "bundle")), "cuda")
+        model.load_adapter("all", sys.argv[1] + "/all")
+        print(model.adapters)
+        model.load_adapter("old", "old")"""
+    done = run(lean / "bin/python", "-c", script, lora.files(), cwd=tmp_path, status=1)
+    assert done.stdout == "['all']\n"
+    assert "adapter_model.bin is a pickle, which only torch reads" in done.stderr
 
 
 def test_the_wheel_holds_every_kernel_source(lean):

@@ -29,8 +29,11 @@ class EncoderDecoderModel(Model):
 class TextToTextModel(EncoderDecoderModel):
     """The prompt goes to the encoder. It and the answer may each be as long as the context."""
 
-    def logits(self, token_ids: Sequence[int], answer: Sequence[int] | None = None) -> NDArray[np.float32]:
+    def logits(
+        self, token_ids: Sequence[int], answer: Sequence[int] | None = None, *, adapter: str | None = None
+    ) -> NDArray[np.float32]:
         """The logits after each of the decoder's tokens: `answer`, or else those that open every answer."""
+        self._adapters.for_each(adapter, 1)  # refuses any
         source, text = (
             self._source(check_tokens(token_ids, self.vocabulary, self.manifest.context)),
             self._opening(answer),
@@ -70,7 +73,7 @@ class SpeechToTextModel(EncoderDecoderModel):
         with self.turn() as session:
             return transcribe(session, self.manifest.task, self.tokenizer, self.manifest.max_batch, audio, **settings)
 
-    def logits(self, token_ids: Sequence[int]) -> NoReturn:
+    def logits(self, token_ids: Sequence[int], **_: Any) -> NoReturn:
         self._prepare()
 
     def _prepare(self, *_: Any, **__: Any) -> NoReturn:

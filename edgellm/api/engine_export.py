@@ -22,7 +22,9 @@ def export_engine(
     model: object, where: Destination, options: Options, path: Path, progress: Callable[[str], None] = lambda _: None
 ) -> dict[str, Any]:
     """A standalone engine, by way of a bundle unless `model` is one. Returns its description."""
-    check_standalone(where, options.link, bool(options.quantize or options.head_format), options.speculate)
+    check_standalone(
+        where, options.link, bool(options.quantize or options.head_format), options.speculate, options.lora_rank
+    )
     chosen = replace(options, link="auto") != Options()
     if isinstance(model, str | os.PathLike) and ((folder := user_path(model)) / bundle.MANIFEST).exists():
         if chosen:

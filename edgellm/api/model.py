@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgellm.api.adapters import Adapters
 from edgellm.api.responses import Chat, Responses
 from edgellm.api.settings import SETTINGS, Settings
 from edgellm.api.tokenizer import load_tokenizer
@@ -54,10 +55,24 @@ class Model:
         self.max_sms: int | None = None  # read when the model goes onto the GPU
         self._session: Session | None = None
         self._starting, self._recent_images = threading.Lock(), RecentRows()
+        self._adapters = Adapters(self.module, self.manifest.lora_rank)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the bundle. An earlier bundle at `path` is replaced only once the new one is whole."""
         self.bundle.copy_to(Path(path))
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Read a PEFT LoRA adapter from a folder or the hub, for calls with `adapter=name`. See docs/adapters.md."""
+        self._adapters.load(name, path)
+
+    def unload_adapter(self, name: str) -> None:
+        """Calls and streams that have begun with it still end with it."""
+        self._adapters.unload(name)
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of those that are loaded."""
+        return list(self._adapters.loaded)
 
     def generate(self, prompt: Prompt, max_new_tokens: int | None = None, **settings: Any) -> Generation:
         """Answer one prompt: a string, a list of chat messages, or a list of token ids.
@@ -90,9 +105,10 @@ class Model:
             raise EdgeLLMError("prepare takes a list of prompts. For one, pass [prompt].")
         return self._prepare(prompts, max_new_tokens, settings)
 
-    def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
+    def logits(self, token_ids: Sequence[int], *, adapter: str | None = None) -> NDArray[np.float32]:
         """The logits after each token: [len(token_ids), vocabulary]."""
         request = Request(check_tokens(token_ids, self.vocabulary, self.manifest.context), reuse=False)
+        (request.adapter,) = self._adapters.for_each(adapter, 1)
         with self.turn() as session:
             return finite(session.logits([request])[0])
 
@@ -224,7 +240,9 @@ class Model:
         given = {
             name: value for name, value in (given | {"max_new_tokens": max_new_tokens}).items() if value is not None
         }
-        settings = self._defaults(SETTINGS) | given
+        if "adapter" in given:
+            self._adapters.require_room()
+        settings = self._defaults([name for name in SETTINGS if name != "adapter"]) | given
         if self.bundle.format < 3 and "stop_tokens" not in given and not settings.get("stop_tokens") and self.tokenizer:
             settings["stop_tokens"] = self.tokenizer.eos_token_id  # later formats have it from the compile
         checked = Settings.of(settings, self.vocabulary, self.manifest.speculate)
@@ -239,14 +257,15 @@ class Model:
         if responses and settings.structure.tools:
             stops = {*settings.sampling.stop_tokens, *responses.format.endings()}
             settings = replace(settings, sampling=replace(settings.sampling, stop_tokens=stops))
-        answers = []
+        answers, prompts = [], list(prompts)
+        adapters = self._adapters.for_each(given.get("adapter"), len(prompts))
         for index, prompt in enumerate(prompts):
             chat = self._chat(prompt, settings)
             tokens, conditioning = self._encode(chat, settings)
             limit, reason = settings.limit(self.manifest.context - len(tokens))
             sampling = settings.sampling_of(index, len(tokens))
             request = Request(tokens, sampling, limit, conditioning, settings.prefix_cache, group=group)
-            request.speculate = settings.speculate
+            request.speculate, request.adapter = settings.speculate, adapters[index]
             if self.manifest.prefix_cache and settings.prefix_cache and not is_bare(chat.prompt, chat.tokenizer):
                 request.stable = stable_length(chat.prompt, tokens, chat.tokenizer, settings.raw, chat.variables)
             if responses:

@@ -15,6 +15,7 @@ from edgellm.api.drafter import CompiledDrafter, open_drafter_weights
 from edgellm.base.artifacts import Artifacts
 from edgellm.base.options import SELF, Options
 from edgellm.base.targets import GIB, Target
+from edgellm.errors import EdgeLLMError
 from edgellm.frontend.calibration.walk import Calibration
 from edgellm.frontend.export import refusing
 from edgellm.frontend.families.choice import open_source
@@ -61,6 +62,10 @@ class Analysis:
 
 def _trace(source: Source) -> tuple[Module, dict[str, Any]]:
     """The model's programs, and what the loop around them must know."""
+    if source.options.lora_rank and (
+        isinstance(source, SpeechSource | EncoderSource) or source.model.config.is_encoder_decoder
+    ):
+        raise EdgeLLMError(f"lora_rank is for decoder-only models, not {type(source.model).__name__}. Leave it out.")
     if isinstance(source, SpeechSource):
         return source.trace(), source.task
     if isinstance(source, EncoderSource):
@@ -96,7 +101,8 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
     low_bits = LowBits(source)
     progress("Running the passes")
     with refusing(source.model, refusal):
-        reports = run_passes(module, portable_passes(*low_bits.choosers))
+        lora = options.lora_rank, min(options.max_adapters, options.max_batch)
+        reports = run_passes(module, portable_passes(*low_bits.choosers, lora=lora))
     low_bits.require_tables()
     drafter = None
     if source.drafter:
@@ -128,6 +134,7 @@ def analyse(source: Source, target: Target, progress: Progress) -> Analysis:
         revision=revision,
         tables=low_bits.tables,
         calibration="" if not calibration else "text" if calibration.texts else SELF,
+        lora_rank=options.lora_rank,
     )
     return Analysis(source, module, plan, manifest, low_bits, drafter, calibration)
 

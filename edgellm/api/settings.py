@@ -22,6 +22,7 @@ SETTINGS = (
     *("max_new_tokens", "min_length", "logit_bias", "suppress_tokens", "begin_suppress_tokens", "stop", "stop_tokens"),
     *("raw", "chat_template_kwargs", "skip_special_tokens", "prefix_cache", "speculate", "split_special_tokens"),
     *STRUCTURE,
+    "adapter",
 )
 
 

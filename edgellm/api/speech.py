@@ -85,7 +85,7 @@ class SpeechModel(Model):
         asked = self._utterance(text, speaker, language, settings)
         return self._pieces(self.start(), asked, LOOKAHEAD)
 
-    def logits(self, *_: Any) -> NoReturn:
+    def logits(self, *_: Any, **__: Any) -> NoReturn:
         self._prepare()
 
     def _prepare(self, *_: Any) -> NoReturn:

@@ -27,7 +27,12 @@ from edgellm.passes.plan import plain_network
 from edgellm.passes.profiles import check_network, profile_of
 
 
-def check_standalone(where: Destination, link: str, low_bit: bool = False, speculate: int = 0) -> None:
+def check_standalone(where: Destination, link: str, low_bit: bool = False, speculate: int = 0, lora: int = 0) -> None:
+    if lora:
+        raise EdgeLLMError(
+            "Adapters at run time need edgellm's runtime. For a standalone engine, leave out lora_rank, and give the "
+            "adapter's folder as the model."
+        )
     if speculate:
         raise EdgeLLMError(
             "Speculation needs edgellm's runtime. For a standalone engine, leave out draft and speculate."
@@ -52,7 +57,7 @@ def write_standalone(
 ) -> dict[str, Any]:
     """Returns the description."""
     manifest, module = stored.manifest, stored.module()
-    check_standalone(where, link, bool(manifest.packed), manifest.speculate)
+    check_standalone(where, link, bool(manifest.packed), manifest.speculate, manifest.lora_rank)
     if module.find("vision"):
         raise EdgeLLMError("A standalone engine takes text only. Compile the model with vision=False (--no-vision).")
     if module.find("encoder"):

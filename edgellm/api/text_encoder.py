@@ -31,7 +31,7 @@ class TextEncoderModel(Model):
     def vocabulary(self) -> int:
         return int(self.manifest.task["vocabulary"])
 
-    def logits(self, token_ids: Sequence[int]) -> NoReturn:
+    def logits(self, token_ids: Sequence[int], **_: Any) -> NoReturn:
         raise self.cannot_generate()
 
     def cannot_generate(self) -> EdgeLLMError:

@@ -23,6 +23,7 @@ MAX_BUFFER_BYTES = 2**32  # of the buffers and vectors that a model's code makes
 MAX_DRAFTS = 7  # with the token before them, the rows that the GEMV kernels take
 NGRAM = "ngram"  # the one `draft` that is not a checkpoint
 DEFAULT_DRAFTS = 3  # of a drafter with weights. N-grams cost nothing, and get the most
+MAX_LORA_RANK, DEFAULT_ADAPTERS = 256, 4
 MAX_LOGPROBS = 20  # of the likeliest tokens, reported beside each new one
 DEFAULT_IMAGE_TOKENS, MAX_IMAGE_TOKENS = 1280, 16384
 MAX_ASPECT = 200  # of an image's sides
@@ -56,6 +57,8 @@ class Options:
     quantize_embeddings: bool = False
     head_format: str | None = None  # of the head and the embeddings, where they are rounded
     revision: str | None = None  # of a hub model
+    lora_rank: int = 0  # of the adapters that may be loaded at run time
+    max_adapters: int = DEFAULT_ADAPTERS  # on the device at once
 
     def __post_init__(self) -> None:
         if self.dtype is not None:  # it may be a torch.dtype
@@ -70,6 +73,8 @@ class Options:
         check_choice("kv_cache", self.kv_cache, (None, "fp8"))
         check_integer("speculate", self.speculate, 0, MAX_DRAFTS)
         check_integer("max_batch", self.max_batch, 1, MAX_BATCH)
+        check_integer("lora_rank", self.lora_rank, 0, MAX_LORA_RANK)
+        check_integer("max_adapters", self.max_adapters, 1, MAX_BATCH)
         check_integer("prefill_chunk", self.prefill_chunk, 2, 4096)
         if self.max_context is not None:
             check_integer("max_context", self.max_context, 2, 2**24)

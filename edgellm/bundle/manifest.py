@@ -45,6 +45,7 @@ class Manifest:
     calibration: str = ""  # "self", or "text" for the user's
     calibrated: dict[str, list[Any]] = field(default_factory=dict)  # each one's tensor of codes, and first row there
     revision: str = ""  # the commit of a `source` that is a hub id
+    lora_rank: int = 0  # the most that an adapter may have
 
     def __post_init__(self) -> None:
         for name, hint in get_type_hints(Manifest).items():

@@ -1,6 +1,6 @@
 """`edgellm check`."""
 
-from edgellm.base.options import PREFILL_CHUNK
+from edgellm.base.options import DEFAULT_ADAPTERS, PREFILL_CHUNK
 from edgellm.cli import flags
 from edgellm.cli.output import emit, progress, size, summary
 
@@ -30,6 +30,8 @@ def check(
     head_format: flags.HeadFormat = None,
     calibration: flags.Calibration = None,
     revision: flags.Revision = None,
+    lora_rank: flags.LoraRank = 0,
+    max_adapters: flags.MaxAdapters = DEFAULT_ADAPTERS,
 ) -> None:
     """Say from the config alone whether a model compiles and fits."""
     options = flags.options_among(locals())

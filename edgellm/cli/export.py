@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from edgellm.base.options import PREFILL_CHUNK
+from edgellm.base.options import DEFAULT_ADAPTERS, PREFILL_CHUNK
 from edgellm.cli import flags
 from edgellm.cli.output import emit, progress, summary
 
@@ -40,6 +40,8 @@ def export(
     head_format: flags.HeadFormat = None,
     calibration: flags.Calibration = None,
     revision: flags.Revision = None,
+    lora_rank: flags.LoraRank = 0,
+    max_adapters: flags.MaxAdapters = DEFAULT_ADAPTERS,
 ) -> None:
     """Compile a model, and write it as a bundle."""
     options = flags.options_among(locals())

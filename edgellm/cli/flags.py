@@ -34,6 +34,8 @@ Activations = Annotated[str, Option(help="Inputs of FP8 and NVFP4 GEMMs in prefi
 KvCache = Annotated[str | None, Option(help="fp8, to halve the KV cache.")]
 Speculate = Annotated[int, Option(help="The most drafts in a round. With no --draft, the MTP head makes them.")]
 Draft = Annotated[str | None, Option(help="Speculate with ngram, a smaller model or an EAGLE-3 head.")]
+LoraRank = Annotated[int, Option(help="Room for LoRA adapters that are loaded at run time, up to this rank.")]
+MaxAdapters = Annotated[int, Option(help="Different adapters that decode together.")]
 Vision = Annotated[
     bool | None, Option("--vision/--no-vision", help="Include the vision tower. The default depends on the model.")
 ]

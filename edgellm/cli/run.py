@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,6 +13,7 @@ from typer import Argument, Option
 from edgellm.base.options import Options
 from edgellm.base.paths import user_path
 from edgellm.cli import flags
+from edgellm.cli.adapters import with_room
 from edgellm.cli.answer import print_answer, user_message
 from edgellm.cli.output import progress
 from edgellm.cli.text import given_text
@@ -60,6 +62,7 @@ def run(
     head_format: flags.HeadFormat = None,
     calibration: flags.Calibration = None,
     revision: flags.Revision = None,
+    adapter: Annotated[str | None, Option(metavar="PATH", help="Answer with this LoRA adapter.")] = None,
 ) -> None:
     """Answer a prompt, or hold a chat."""
     options = flags.options_among(locals())
@@ -67,14 +70,15 @@ def run(
     shown = _image_parts(image, raw) if image else []
     variables = None if chat_template_kwargs is None else _template_kwargs(chat_template_kwargs, raw)
     structure = _structure(json_schema, regex)
-    loaded = open_model(model, target, options, device, vision=bool(shown), warm_up=prompt is None)
+    adapters = {} if adapter is None else {adapter: adapter}
+    loaded = open_model(model, target, options, device, bool(shown), warm_up=prompt is None, adapters=adapters)
     settings: dict[str, Any] = {
         **{"max_new_tokens": max_new_tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p},
         **{"repetition_penalty": repetition_penalty, "seed": seed, "stop": stop, "raw": raw},
     }
     more = {
         **{"min_p": min_p, "presence_penalty": presence_penalty, "frequency_penalty": frequency_penalty},
-        **{"min_new_tokens": min_new_tokens, "chat_template_kwargs": variables},
+        **{"min_new_tokens": min_new_tokens, "chat_template_kwargs": variables, "adapter": adapter},
         "prefix_cache": False if no_prefix_cache else None,
     }
     settings |= {name: value for name, value in more.items() if value is not None} | structure
@@ -134,8 +138,15 @@ def is_compiled(name: str, target: str, options: Options) -> bool:
 
 
 def open_model(
-    name: str, target: str, options: Options, device: str, vision: bool = False, warm_up: bool = False
+    name: str,
+    target: str,
+    options: Options,
+    device: str,
+    vision: bool = False,
+    warm_up: bool = False,
+    adapters: Mapping[str, str] = {},
 ) -> Model:
+    """`adapters` has the path of each, by name."""
     with progress() as tell:
         from edgellm.api.loading import check_device, compile_model, load_language_model
         from edgellm.lowering.destination import find_destination
@@ -143,9 +154,12 @@ def open_model(
         check_device(device)
         if is_compiled(name, target, options):
             tell("Loading")
-            return load_language_model(Path(name), device, warm_up)
-        options = replace(options, vision=True) if vision else options
-        model = compile_model(name, find_destination(target, None, device), options, tell)
-        tell("Loading")
-        model.start(warm_up)
+            model = load_language_model(Path(name), device, warm_up)
+        else:
+            options = with_room(replace(options, vision=True) if vision else options, adapters.values())
+            model = compile_model(name, find_destination(target, None, device), options, tell)
+            tell("Loading")
+            model.start(warm_up)
+        for own, path in adapters.items():
+            model.load_adapter(own, path)
         return model

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from edgellm.base.options import Options
+from edgellm.base.options import DEFAULT_ADAPTERS, Options
 from edgellm.base.paths import user_path
 from edgellm.cli import flags
+from edgellm.cli.adapters import parse_adapters
 from edgellm.cli.run import is_compiled, open_model
 from edgellm.errors import EdgeLLMError
 from edgellm.server.options import ServerOptions
@@ -52,6 +54,11 @@ def serve(
     head_format: flags.HeadFormat = None,
     calibration: flags.Calibration = None,
     revision: flags.Revision = None,
+    adapter: Annotated[
+        list[str] | None, Option(metavar="NAME=PATH", help="A LoRA adapter of the first model. May be repeated.")
+    ] = None,
+    lora_rank: flags.LoraRank = 0,
+    max_adapters: flags.MaxAdapters = DEFAULT_ADAPTERS,
 ) -> None:
     """Serve models through OpenAI's and Anthropic's APIs."""
     options = flags.options_among(locals())
@@ -66,6 +73,7 @@ def serve(
         access_log,
     )
     sources = dict(zip(_names(models, name), models, strict=True))
+    adapters = parse_adapters(adapter or (), sources)
     # A compile's flags are for the models that need one. With bundles alone they are refused.
     bundles = [source for source in models if is_compiled(source, "auto", Options())]
     if bundles == models:
@@ -74,12 +82,11 @@ def serve(
     from edgellm.server import process
 
     with process.bind(host, port) as listener:
-        loaded = {
-            own: open_model(
-                source, *(("auto", Options()) if source in bundles else (target, options)), device, warm_up=True
-            )
-            for own, source in sources.items()
-        }
+        loaded = {}
+        for own, source in sources.items():
+            how = ("auto", Options()) if source in bundles else (target, options)
+            loaded[own] = open_model(source, *how, device, warm_up=True, adapters=adapters)
+            options, adapters = replace(options, lora_rank=0), {}  # they are the first model's
         process.run(loaded, listener, allowed)
 
 

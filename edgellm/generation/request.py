@@ -10,8 +10,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from edgellm.errors import EdgeLLMError, NotFiniteError
+from edgellm.generation.adapters import Adapter
 from edgellm.generation.grammar import Grammar
 from edgellm.generation.slots import packed
+from edgellm.passes.adapters import ADAPTER
 from edgellm.runtime.machine import Machine
 from edgellm.runtime.sampling import Pick, Sampling
 
@@ -77,6 +79,8 @@ class Request:
     cached_tokens: int | None = None  # as of its first admission
     cached_source: bool = False  # the encoder's result was there already
     rounds: Rounds = field(default_factory=Rounds)
+    adapter: Adapter | None = None  # the caller's
+    entry: int = 0  # the adapter's in the device's tables, while the request has a slot
 
     def __post_init__(self) -> None:
         # These may run past `output`: a step is queued before the host knows that the one before it was the last.
@@ -94,6 +98,10 @@ class Request:
     @property
     def paused(self) -> bool:
         return self.lookahead is not None and len(self.output) - self.read >= self.lookahead
+
+    def row_input(self, name: str) -> int:
+        """Its row of a program's input that holds an int32 for each."""
+        return self.entry if name == ADAPTER else self.conditioning.row_inputs.get(name, 0)
 
     def failure(self) -> EdgeLLMError:
         """Of one that has `failed`."""

@@ -22,7 +22,9 @@ from edgellm.generation.speculation import ROUND_TOKENS, Speculator
 from edgellm.generation.state import SlotState
 from edgellm.generation.steps import Admit, Decode, Prefill, Step
 from edgellm.generation.traits import Traits
+from edgellm.ir import Module
 from edgellm.ir.sizes import round_up
+from edgellm.passes.adapters import tables_of
 from edgellm.passes.short_prefill import SHORT_PREFILL
 from edgellm.passes.specialise import SCORED_TOKENS, batch_bucket
 from edgellm.runtime.machine import Cursor, Machine, Observer
@@ -78,6 +80,8 @@ class Runner:
             speculator.prepare(step)
         if isinstance(step, Admit):
             self.state.admit(step)
+            if step.upload:
+                self._upload_adapter(step.request)
             self.start(step)
             if speculator:
                 speculator.drafter.admit(step)
@@ -162,7 +166,7 @@ class Runner:
             "count": [1] * len(requests),
             "length": [length or position + 1 for position in positions],
         }
-        given |= {name: [r.conditioning.row_inputs.get(name, 0) for r in requests] for name in self._row_inputs}
+        given |= {name: [request.row_input(name) for request in requests] for name in self._row_inputs}
         padded = {name: [*row, *[PADDING.get(name, row[0])] * (rows - len(row))] for name, row in given.items()}
         self.upload({name: np.array(row, np.int32) for name, row in padded.items()})
 
@@ -184,7 +188,7 @@ class Runner:
         request, tokens = step.request, step.request.tokens[step.start : step.end]
         arrays = request.conditioning.chunk_inputs(self.machine, step.start, step.padded)
         given = {"slot": step.slot, "past": step.start, "count": len(tokens), "length": length}
-        given |= {name: request.conditioning.row_inputs.get(name, 0) for name in self._row_inputs}
+        given |= {name: request.row_input(name) for name in self._row_inputs}
         self.upload({name: np.array([value], np.int32) for name, value in given.items()})
         self.upload({"tokens": np.array(tokens + tokens[-1:] * (step.padded - len(tokens)), np.int32), **arrays})
         run = partial(self.machine.run, self.chunk_program(step.padded), {"tokens": step.padded}, self.chunk_hidden)
@@ -198,6 +202,17 @@ class Runner:
         for name, array in arrays.items():
             if name in self.inputs:
                 self.device.upload(self.inputs[name], array)
+
+    def _upload_adapter(self, request: Request) -> None:
+        """Behind any step that still reads what the entry held."""
+        assert request.adapter
+        for table in tables_of(Module(self.machine.programs)):
+            size = table.type.nbytes() // table.dim(0)
+            address = self.inputs[table.name] + (request.entry - 1) * size
+            if table.name in request.adapter.tables:
+                self.device.upload(address, request.adapter.tables[table.name])
+            else:
+                self.device.zero(address, size)
 
     def _pick(self, requests: tuple[Request, ...], slots: tuple[int, ...], done: Any) -> None:
         """Queues the rest of a step without drafts, from its logits on."""

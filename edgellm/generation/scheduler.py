@@ -10,6 +10,8 @@ from collections import deque
 from collections.abc import Hashable, Sequence
 from itertools import count
 
+from edgellm.errors import EdgeLLMError
+from edgellm.generation.adapters import Entries
 from edgellm.generation.drafting.policy import DraftPolicy
 from edgellm.generation.prefixes import place
 from edgellm.generation.request import Request
@@ -26,6 +28,7 @@ class Scheduler:
     def __init__(self, traits: Traits, policy: DraftPolicy | None = None) -> None:
         self.policy, self._last_drafts = policy, 0
         self.traits, self.slots = traits, [Slot(index) for index in range(traits.slots)]
+        self.entries = Entries(traits.adapters)
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Slot] = {}  # oldest first
         self._prefilling: dict[Request, dict[int, int]] = {}  # with the snapshots that each has yet to take
@@ -97,9 +100,11 @@ class Scheduler:
 
     def borrow(self, requests: Sequence[Request]) -> list[Admit]:
         """Empty slots for work outside the schedule, which must end before the next step. The newest give way."""
+        if not self._has_room(requests):
+            raise EdgeLLMError("These texts need more slots than max_batch, or more adapters than max_adapters.")
         for request in [request for request in self.running if request.over]:
             self._release(request)
-        while len(self.running) + len(requests) > len(self.slots):
+        while not self._has_room([*self.running, *requests]):
             self._preempt(next(reversed(self.running)), first=True)
         steps = [self._admit(request, resume=False) for request in requests]
         for request in requests:
@@ -111,14 +116,15 @@ class Scheduler:
         requests = dict.fromkeys([*self.running, *self.waiting])
         self.slots = [Slot(slot.index, poisoned=slot.poisoned) for slot in self.slots]
         self.running, self._prefilling, self._last_rows = {}, {}, ()
+        self.entries = Entries(self.traits.adapters)
         for request in requests:
             request.rewind(self.traits.resumable)
         self.waiting = deque(requests)
 
     def _namespace(self, request: Request, more: int = 0) -> Hashable:
         """As it will be after `more` tokens."""
-        switch = self.traits.rope_switch
-        return request.conditioning.namespace, switch is not None and len(request.tokens) + more > switch
+        switch, adapter = self.traits.rope_switch, request.adapter and request.adapter.key
+        return request.conditioning.namespace, adapter, switch is not None and len(request.tokens) + more > switch
 
     def _decode_rows(self, held: object) -> tuple[Request, ...]:
         """The group `held` waits, if there is one."""
@@ -149,16 +155,20 @@ class Scheduler:
         return Decode(rows, tuple(self.running[request].index for request in rows), continues, unread > 0, drafts)
 
     def _admissible(self) -> Request | None:
-        """The first that waits, if there is a slot for it: a free one, or that of a stream that nobody is reading."""
-        if not self.waiting or (len(self.running) == len(self.slots) and not any(r.paused for r in self.running)):
-            return None
-        return next((request for request in self.waiting if not request.over and not request.paused), None)
+        """The first that waits, if there is room for it once the streams that nobody is reading give way."""
+        first = next((request for request in self.waiting if not request.over and not request.paused), None)
+        return first if first and self._has_room([first, *(r for r in self.running if not r.paused)]) else None
+
+    def _has_room(self, requests: Sequence[Request]) -> bool:
+        """Whether all can run at once: each needs a slot, and each of their adapters an entry."""
+        return len(requests) <= len(self.slots) and self.entries.has_room(request.adapter for request in requests)
 
     def _next_prefill(self, steps: list[Step]) -> Request | None:
         """One at a time, so that each can reuse all that those before it have computed."""
         if not self._prefilling and (request := self._admissible()):
-            if len(self.running) == len(self.slots):
-                if (idle := next((other for other in self.running if other.paused), None)) is None:
+            while not self._has_room([request, *self.running]):
+                full = len(self.running) == len(self.slots)
+                if (idle := next((r for r in self.running if r.paused and (full or r.adapter)), None)) is None:
                     return None  # its reader has just come back
                 self._preempt(idle, first=False)
             steps.append(self._admit(request))
@@ -182,7 +192,8 @@ class Scheduler:
         self._prefilling[request] = slot.plan_snapshots(points) if request.reuse and self.traits.recurrent else {}
         if request.cached_tokens is None:
             request.cached_tokens, request.cached_source = start, encoded
-        return Admit(request, slot.index, source.index, start, snapshot, tuple(inherited), encoded, scrub)
+        request.entry, upload = self.entries.take(request.adapter, (other.adapter for other in self.running))
+        return Admit(request, slot.index, source.index, start, snapshot, tuple(inherited), encoded, scrub, upload)
 
     def _prefill(self, request: Request, budget: int) -> Prefill | None:
         """None if it would have to be cut to fit what others have left of the budget."""

@@ -23,6 +23,7 @@ class Admit:
     inherited: tuple[int, ...] = ()  # the source's snapshots that stay valid
     encoded: bool = False  # the slot holds the encoder's result for this request's source
     scrub: bool = False  # zero its caches first
+    upload: bool = False  # the request's adapter is not in its entry yet
 
 
 @dataclass(frozen=True)

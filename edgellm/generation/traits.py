@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from edgellm.generation.work import Work
 from edgellm.ir import Graph, Module, Node, Value
 from edgellm.ir.match import scalar
+from edgellm.passes.adapters import tables_of
 from edgellm.passes.rounds import Shape, reads_hidden, round_shapes
 
 Rings = tuple[tuple[int, int], ...]  # of each kind of ring buffer: its capacity, and the keys a token sees
@@ -43,6 +44,7 @@ class Traits:
     lockstep: bool = False  # its code takes one position for the whole batch
     resumable: bool = True  # all its state follows from a prefill of its tokens. Otherwise it must generate them again
     drafting: Drafting = Drafting()  # noqa: RUF009 (immutable)
+    adapters: int = 0  # that the device holds at once
 
     @classmethod
     def of(cls, module: Module, context: int, drafts: int, prefix_cache: bool) -> Traits:
@@ -61,6 +63,7 @@ class Traits:
             lockstep=any(node.op == "amax" and _is_input(node[0], "past") for node in nodes),
             resumable=processor is None,
             drafting=Drafting.of(module, drafts) if drafts else Drafting(),
+            adapters=max((table.dim(0) for table in tables_of(module)), default=0),
         )
 
 

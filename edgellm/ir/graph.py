@@ -12,7 +12,7 @@ from edgellm.ir.types import DType, TensorType
 
 # A "cache" is state whose stale entries are masked; "recurrent" state is zero at the start of a sequence.
 Role = Literal["input", "weight", "cache", "recurrent", "result"]
-# What a cache or a weight is, where its role does not say enough.
+# What an input is, where its role does not say enough.
 Kind = Literal[
     "",
     "ring",  # a KV cache that holds only a sliding window, as a ring buffer
@@ -20,6 +20,7 @@ Kind = Literal[
     "history",  # recurrent state after each token of a round, so that drafts can be rolled back
     "zero_points",  # of a low-bit matrix
     "kv_scale",  # of an FP8 KV cache
+    "lora",  # a table of adapters' factors, which the runtime fills
 ]
 # What an entry graph, and each program made from it, is for.
 GraphRole = Literal[

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from edgellm.ir import DType, Node, Size
 from edgellm.ir.packing import FORMATS
 from edgellm.kernels.launch import Define
+from edgellm.kernels.lora import Expansion
 
 GEMV_ROWS = 8  # the most that gemv.cu takes
 FEW_ROWS = 64  # the most in one of gemm.cu's tiles
@@ -57,6 +58,7 @@ class Matmul:
     gated: tuple[int, int] | None = None  # the first rows of the activated half and of the other
     chosen: int = 0  # experts for each row; 0 for one shared matrix
     choices_per_input: int = 1
+    lora: Expansion | None = None
 
     @property
     def bits(self) -> int:
@@ -93,4 +95,5 @@ class Matmul:
             "UP_ROW": up_row,
             "CHOSEN": self.chosen,
             "CHOICES_PER_INPUT": self.choices_per_input,
+            **(self.lora.defines() if self.lora else {}),
         }

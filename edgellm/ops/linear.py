@@ -1,6 +1,6 @@
 """x Wᵀ + bias. TensorRT runs it, unless it has few rows or a low-bit matrix.
 
-Our GEMV and GEMM kernels take in the norm before it, and the activation and the residual after it.
+Our GEMV and GEMM kernels take in the norm before it, and a LoRA update, the activation and the residual after it.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from edgellm.ir.match import last_axis_slice, matches, scalar, uncast
 from edgellm.ir.ops import T, common_dtype, floats, require
 from edgellm.kernels.gemm import gemm_launch
 from edgellm.kernels.gemv import fits_norm, gemv_launch
+from edgellm.kernels.lora import MAX_PARTS, Expansion, tokens_of
 from edgellm.kernels.matmul import ACTIVATIONS, GEMV_ROWS, NORMS, Matmul, Storage, is_bound_by_weights
 from edgellm.ops.fusion import Fusion, Scope, routers, unshaped
 from edgellm.ops.lazy_torch import Tensor, torch
@@ -38,9 +39,19 @@ def match_kernel(node: Node, scope: Scope) -> list[Fusion]:
         return []
     for result, residual in scope.summands(out):
         core, fields = _gated(result, scope) or _activated(result, scope) or (result, {})
+        core, lora, update = _updated(core, scope)
         if core.op in ("linear", "expert_linear"):
-            return _fuse(core.node, out, residual, fields, scope)
+            return _fuse(core.node, out, residual, fields | {"lora": lora}, update, scope)
     return []
+
+
+def _updated(value: Value, scope: Scope) -> tuple[Value, Expansion | None, list[Value]]:
+    """`value` before its LoRA update, if it has one that the kernels take, and that update's operands."""
+    if value.op == "lora_expand" and scope.uses[value.node[0]] == 1:
+        node, tokens = value.node, tokens_of(value)
+        if tokens is not None and len(node.attrs["widths"]) <= MAX_PARTS:
+            return scope.sole(node[0]), Expansion(node[2].dim(2), node.attrs["widths"], tokens), node.inputs[1:]
+    return value, None, []
 
 
 def _activated(value: Value, scope: Scope) -> Epilogue | None:
@@ -77,7 +88,9 @@ def _half(value: Value) -> tuple[Value | None, tuple[int, int]]:
     return (cut[0], cut[1:3]) if cut and cut[3] == 1 else (None, (0, 0))
 
 
-def _fuse(node: Node, out: Value, residual: Value | None, fields: dict[str, Any], scope: Scope) -> list[Fusion]:
+def _fuse(
+    node: Node, out: Value, residual: Value | None, fields: dict[str, Any], update: list[Value], scope: Scope
+) -> list[Fusion]:
     x, weight, packed = node[0], node[1], node[1].op == "dequantize"
     bias, experts = (None, node[2]) if node.op == "expert_linear" else (node.operands[2], None)
     parts = weight.node.operands if packed else [weight, None, None, None]
@@ -94,13 +107,14 @@ def _fuse(node: Node, out: Value, residual: Value | None, fields: dict[str, Any]
 
     if matmul.max_rows <= GEMV_ROWS:
         matmul, x, affine = _with_norm(matmul, x, scope)
-        return [Fusion(node, [x, *parts, bias, *affine, residual, experts], [out], gemv_launch(matmul, scope.target))]
+        launch = gemv_launch(matmul, scope.target)
+        return [Fusion(node, [x, *parts, bias, *affine, residual, experts, *update], [out], launch)]
     tiles = node.inputs[3] if experts and len(node.inputs) > 3 else None
     few = is_bound_by_weights(matmul.max_rows, matmul.inner)
     if not (tiles if experts else packed or few or node in routers(scope.graph)):
         return []
     launch = gemm_launch(matmul, scope.target, tiles.shape[0] if tiles else 0)
-    return [Fusion(node, [x, *parts, bias, residual, experts, tiles], [out], launch)]
+    return [Fusion(node, [x, *parts, bias, residual, experts, tiles, *update], [out], launch)]
 
 
 def _with_norm(matmul: Matmul, x: Value, scope: Scope) -> tuple[Matmul, Value, list[Value | None]]:

@@ -12,6 +12,7 @@ from edgellm.errors import CompilerError
 from edgellm.ir import Module
 from edgellm.ir.verify import verify
 from edgellm.passes.activations import fuse_activations
+from edgellm.passes.adapters import add_adapters
 from edgellm.passes.attention import fuse_attention
 from edgellm.passes.choose_kernels import choose_kernels
 from edgellm.passes.decompose import decompose
@@ -66,13 +67,16 @@ def fusing_passes() -> list[Pass]:
     ]
 
 
-def portable_passes(packings: Chooser | None = None, cache_factors: Factors | None = None) -> list[Pass]:
-    """These depend on no target. A bundle stores their result."""
+def portable_passes(
+    packings: Chooser | None = None, cache_factors: Factors | None = None, *, lora: tuple[int, int] = (0, 0)
+) -> list[Pass]:
+    """These depend on no target. A bundle stores their result. `lora` is the rank and the entries for adapters."""
     pack: list[Pass] = [partial(pack_weights, choose=packings), simplify] if packings else []
     return [
         *fusing_passes(),
         *pack,
         fuse_siblings,
+        *([partial(add_adapters, rank=lora[0], entries=lora[1])] if lora[0] else []),
         simplify,
         fold_constants,
         shrink_rings,

@@ -16,6 +16,7 @@ from edgellm.ir.serialize import from_json, to_json
 from edgellm.kernels.launch import Kernel, Launch
 from edgellm.kernels.sampling import MARK, mask_bytes, random_kernel, sampling_kernels, scratch_bytes
 from edgellm.passes import Pass, run_passes, target_passes, whole_network_passes
+from edgellm.passes.adapters import tables_of
 from edgellm.passes.empty import is_empty
 from edgellm.passes.head import HEADS
 from edgellm.passes.memory import SNAPSHOTS, Layout, buffer_sizes, lay_out, snapshot_sizes
@@ -115,7 +116,7 @@ class Plan:
         )
         if self.drafts:
             workspace += drafting_bytes(self.module, self.drafts)
-        weights = sum(value.type.nbytes() for value in self.weights.values())
+        weights = sum(value.type.nbytes() for value in (*self.weights.values(), *tables_of(self.module)))
         snapshots = self.prefix_cache * self.largest["batch"] * SNAPSHOTS * sum(snapshot_sizes(self.module).values())
         return Memory(weights, self._state(self.context), workspace, snapshots)
 

@@ -38,6 +38,7 @@ class Writer(ABC):
 
     def __init__(self, served: Served, answers: Sequence[Answer]) -> None:
         self.served, self.results = served, [answer.result for answer in answers]
+        self.model_name = (answers[0].request.adapter or served).name
 
     @abstractmethod
     def whole(self, deltas: Sequence[Delta]) -> Json:
@@ -62,7 +63,8 @@ async def prepare(
     def work() -> list[Answer]:
         asked = ask()
         own = {"split_special_tokens": True, "prefix_cache": None if context.options.prefix_cache else False}
-        settings = {k: v for k, v in (body.settings() | asked.settings | own).items() if v is not None}
+        adapter = {"adapter": body.model if body.model in served.adapters else None}
+        settings = {k: v for k, v in (body.settings() | asked.settings | own | adapter).items() if v is not None}
         try:
             return served.model.prepare(asked.prompts, asked.max_tokens, **settings)
         except EdgeLLMError as error:

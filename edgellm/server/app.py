@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 
 from fastapi import FastAPI, Request, Response
@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from edgellm.api.model import Model
+from edgellm.errors import EdgeLLMError
 from edgellm.server.errors import api_error
 from edgellm.server.guard import Guard
 from edgellm.server.metrics import Metrics
@@ -37,7 +38,19 @@ def open_app(models: Mapping[str, Model], options: ServerOptions) -> Iterator[Fa
             name: stack.enter_context(closing(Served(name, model, options.max_queue, metrics)))
             for name, model in models.items()
         }
+        app.state.names = _by_name(app.state.models.values())
         yield app
+
+
+def _by_name(models: Iterable[Served]) -> dict[str, Served]:
+    """Each model under its own name, and then under its adapters'."""
+    names: dict[str, Served] = {}
+    for served in models:
+        for name in (served.name, *served.adapters):
+            if name in names:
+                raise EdgeLLMError(f"Two models would both be served as {name}. Give the adapter another name.")
+            names[name] = served
+    return names
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

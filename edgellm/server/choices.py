@@ -38,7 +38,7 @@ class ChoiceWriter(Writer):
     def __init__(self, body: ChoiceFields, served: Served, answers: Sequence[Answer]) -> None:
         super().__init__(served, answers)
         self.n, self.include_usage = body.n, body.stream_options.include_usage
-        self.head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": served.name}
+        self.head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": self.model_name}
         self.chunk = self.head | {"object": self.chunk_object} | ({"usage": None} if self.include_usage else {})
         self.reasoning_tokens = 0
 

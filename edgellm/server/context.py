@@ -18,13 +18,14 @@ class RequestContext:
     def __init__(self, request: Request, cleanup: ExitStack) -> None:
         self.scope, self.cleanup = request.scope, cleanup
         self.models: Mapping[str, Served] = request.app.state.models
+        self.names: Mapping[str, Served] = request.app.state.names  # with the adapters'
         self.options: ServerOptions = request.app.state.options
 
     def named(self, name: str) -> Served:
-        if name not in self.models:
-            message = f"model: This server has {', '.join(self.models)}, and no {name!r}."
+        if name not in self.names:
+            message = f"model: This server has {', '.join(self.names)}, and no {name!r}."
             raise ApiError(404, message, "model", "model_not_found")
-        return self.models[name]
+        return self.names[name]
 
     def find(self, name: str | None, task: str) -> Served:
         """The name may be left out where only one model can do the task."""

@@ -73,6 +73,8 @@ async def _serve(models: Mapping[str, Model], listener: socket.socket, options: 
         for served in app.state.models.values():
             slots = f"{served.slots} slot{'s' * (served.slots != 1)}"
             print(f"{served.name}: {served.task}, {served.model.manifest.context:,} tokens, {slots}", file=sys.stderr)
+            for name in served.adapters:
+                print(f"{name}: an adapter of {served.name}", file=sys.stderr)
         print(f"Serving at {url_of(listener)}", file=sys.stderr, flush=True)
         await server.serve([listener])
         if unfinished := server.server_state.tasks:  # cancelled, or cut short by a second Ctrl-C

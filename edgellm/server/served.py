@@ -33,6 +33,7 @@ PREPARING_THREADS = 4  # of a text model, for templates, tokens, grammars and im
 class Served:
     def __init__(self, name: str, model: Model, max_queue: int, metrics: Metrics) -> None:
         self.name, self.model, self.max_queue, self.created = name, model, max_queue, int(time.time())
+        self.adapters = model.adapters  # which clients name as they do models
         self.task = TASKS.get(model.manifest.task.get("kind", ""), "generate")
         self.session, self.lost, self.accepted = model.start(), False, 0
         # An encoder's calls take turns, each with the whole batch.

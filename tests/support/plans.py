@@ -48,6 +48,7 @@ MODELS = {
     "no-kernels": (lambda _: tiny.model("qwen3.5"), SIZES | {"kernels": "none", "max_batch": 2}),
     "int4": (lambda _: tiny.model("qwen3", **WIDE), SIZES | {"dtype": "float16", "quantize": "int4"}),
     "nvfp4": (lambda _: tiny.model("qwen3", **WIDE), SIZES | {"dtype": "float16", "quantize": "nvfp4"}),
+    "lora": (lambda _: tiny.model("qwen3", **WIDE), SIZES | {"quantize": "int4", "max_batch": 12, "lora_rank": 4}),
     "mtp": (with_mtp_head, SIZES | {"speculate": 3}),
     "vision": (with_tower, {"max_context": 160, "prefill_chunk": 32, "max_image_tokens": 64}),
     "t5": (lambda _: encoder_decoder.original("t5"), SIZES | {"max_batch": 2}),

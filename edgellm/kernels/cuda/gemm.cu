@@ -1,4 +1,4 @@
-// out = activation(x Wᵀ + bias) [* its gated half] [+ residual], for more rows of x than gemv.cu takes.
+// out = activation(x Wᵀ + bias [+ a LoRA update]) [* its gated half] [+ residual], for more rows of x than gemv.cu takes.
 //
 // A tile is FEATURES outputs of ROWS rows, so up to ROWS rows read each weight once, and W is never stored dequantized.
 // Tiles that share their part of W are neighbours. The first `whole` blocks take a tile each. The tiles that are left
@@ -7,6 +7,7 @@
 //
 // With CHOSEN experts, sort_choices.cu has listed each tile's expert and rows.
 #include "gemm_stages.cuh"
+#include "lora_expand.cuh"
 
 using Out = Element<OUT_DTYPE>;
 constexpr int ACROSS = ceil_div(N, FEATURES), SUM_STRIDE = HEIGHT + 4;
@@ -70,8 +71,8 @@ __device__ inline bool join(float4* parts, int* finished, const Shares& shares, 
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void ENTRY(
     const T* x, const unsigned char* codes, const Scale* scales, const unsigned char* zeros, const float* factors,
-    const T* bias, const T* residual, const long long* /* unsorted */, const int* sorted, Out* out, float4* parts,
-    int* finished, int all_rows, int whole) {
+    const T* bias, const T* residual, const long long* /* unsorted */, const int* sorted, LORA_PARAMETERS Out* out,
+    float4* parts, int* finished, int all_rows, int whole) {
   __shared__ Outputs<float> gains[HEIGHT / OUTPUTS], offsets[HEIGHT / OUTPUTS];
   __shared__ int choices[CHOSEN ? ROWS : 1];
   release_successor();
@@ -107,6 +108,18 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void ENTRY(
     sum_tile<ROWS / 8>(pipeline, x + (size_t)first * K, rows, [&](int i) { return (unsigned)choices[i] / CHOICES_PER_INPUT; });
     if (pipeline.steps < STEPS && !join(parts, finished, shares, sharer, tile - whole, rows)) continue;
 
+    if (LORA_RANK) {  // the sums take their gains, and then their updates. A thread's rows of one sequence share B's loads
+      constexpr int TOGETHER = 8;
+      for (int cell = threadIdx.x; cell < ceil_div(rows, TOGETHER) * HEIGHT; cell += THREADS) {
+        const int row = cell / HEIGHT * TOGETHER, column = cell % HEIGHT;
+        if (!pipeline.has(column)) continue;
+        float *sums = (float*)shared_memory() + row * SUM_STRIDE + column, added[TOGETHER] = {};
+        Updates<TOGETHER>(LORA_ARGUMENTS, first + row, all_rows - 1).add(added, n + pipeline.matrix_row(column));
+        UNROLLED for (int i = 0; i < TOGETHER; ++i) sums[i * SUM_STRIDE] = fmaf(sums[i * SUM_STRIDE], ((float*)gains)[column], added[i]);
+      }
+      __syncthreads();
+    }
+
     constexpr int CELLS = FEATURES / OUTPUTS;
     for (unsigned base = threadIdx.x; base < rows * CELLS; base += BATCH * THREADS) {
       auto for_batch = [&](auto use) {
@@ -118,7 +131,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void ENTRY(
       if (RESIDUAL) for_batch([&](int i, int, int, size_t at) { carried[i] = *(const Outputs<T>*)(residual + at); });
       for_batch([&](int i, int row, int cell, size_t at) {
         const Outputs<float>* sums = (const Outputs<float>*)((const float*)shared_memory() + row * SUM_STRIDE);
-        auto total = [&](int c, int j) { return fmaf(sums[c].at[j], gains[c].at[j], BIAS ? offsets[c].at[j] : 0.f); };
+        auto total = [&](int c, int j) { return fmaf(sums[c].at[j], LORA_RANK ? 1.f : gains[c].at[j], BIAS ? offsets[c].at[j] : 0.f); };
         *(Outputs<Out>*)(out + at) = narrowed<Out, OUTPUTS, Outputs<Out>>([&](int j) {
           return fmaf(activate(total(cell, j)), GATED ? total(CELLS + cell, j) : 1.f, RESIDUAL ? float(carried[i].at[j]) : 0.f);
         });

@@ -1,4 +1,4 @@
-// out = activation(norm(x) Wᵀ + bias) [* its gated half] [+ residual], for 1 to 8 rows of x.
+// out = activation(norm(x) Wᵀ + bias [+ a LoRA update]) [* its gated half] [+ residual], for 1 to 8 rows of x.
 //
 // The time goes in reading W, so the layout serves that. W is the tensor cores' 16-row operand, and x their 8 columns.
 // A tile is 16 rows of W, or 8 gate rows over their 8 up rows, or 8 rows alone. The four lanes of a quad take
@@ -7,6 +7,7 @@
 // The order of the sums does not depend on the number of rows, so a row's result does not either.
 //
 // With CHOSEN experts, blockIdx.y is one row's choice of one expert, and only that expert's matrix is read.
+#include "lora_expand.cuh"
 #include "staging.cuh"
 
 constexpr int STEP = 4 * RUN, TILES = WARPS / SPLIT, HALVES = GATED || TILE == 16 ? 2 : 1;
@@ -26,14 +27,14 @@ struct Run {
 
 // What turns a sum into an output. It is loaded a tile ahead.
 struct Finish {
-  float factor[1 + GATED];
+  float factor[1 + GATED], update[1 + GATED];
   T bias[1 + GATED], residual;
 };
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void ENTRY(
     const T* x, const unsigned char* codes, const Scale* scales, const unsigned char* zeros, const float* factors,
     const T* bias, const Gain* gain, const Shift* shift, const T* residual, const long long* expert,
-    Element<OUT_DTYPE>* out, int rows) {
+    LORA_PARAMETERS Element<OUT_DTYPE>* out, int rows) {
   __shared__ float partial[2][WARPS][ROWS][8 * HALVES], moments[2][ROWS][ROW_WARPS];
   const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
   const Matrix matrix = {codes, scales, zeros};
@@ -76,11 +77,21 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void ENTRY(
   auto load_residual = [&](int n) {
     if (RESIDUAL && n < N) finish.residual = residual[(size_t)own_row * N + n];
   };
-  load_constants(own_n(blockIdx.x));
+  // B's rows go to L2 while the tile before is multiplied, and the update is then worked out a tile ahead too.
+  const Updates<1> updates(LORA_ARGUMENTS, own_row, rows - 1);
+  auto fetch_update = [&](int n) {
+    if (LORA_RANK && n < N) UNROLLED for (int m = 0; m <= GATED; ++m) updates.fetch(n + (m ? UP_ROW : GATE_ROW));
+  };
+  auto load_update = [&](int n) {
+    if (LORA_RANK && n < N) UNROLLED for (int m = 0; m <= GATED; ++m) updates.add(&(finish.update[m] = 0.f), n + (m ? UP_ROW : GATE_ROW));
+  };
+  load_constants(own_n(blockIdx.x)), fetch_update(own_n(blockIdx.x));
   await_inputs();
   load_residual(own_n(blockIdx.x));
   auto arranged = [](uint4 v) { return CROSSED ? crossed(v) : v; };
-  if (STAGED_STRIDE) staged.fill(x, rows, [&](uint4& v) { if (CROSSED) v = crossed(v); });
+  if (STAGED_STRIDE) staged.start(x, rows);
+  load_update(own_n(blockIdx.x));
+  if (STAGED_STRIDE) staged.finish(rows, [&](uint4& v) { if (CROSSED) v = crossed(v); });
   const float late_scale = staged.late_scale(own_row);
   // Columns past `rows` repeat the last one, and are dropped.
   const int column = min(g, rows - 1);
@@ -91,6 +102,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void ENTRY(
 
   for (int group = blockIdx.x, turn = 0; group * TILES * TILE < N; group += gridDim.x, turn ^= 1) {
     float sums[2][4] = {};  // two chains, so that an MMA need not wait for the one before
+    fetch_update(own_n(group + gridDim.x));
     _Pragma("unroll 1") for (int batch = 0; batch < BATCHES; ++batch) {
       const bool last = batch == BATCHES - 1;
       const auto fetch = fetcher(last ? group + gridDim.x : group, last ? 0 : batch + 1);
@@ -116,10 +128,11 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void ENTRY(
       UNROLLED for (int m = 0; m <= GATED; ++m) {
         UNROLLED for (int s = 0; s < SPLIT; ++s) total[m] += partial[turn][own_tile * SPLIT + s][own_row][own_column + 8 * m];
         total[m] = fmaf(total[m] * late_scale, finish.factor[m] * Weights::GAIN, BIAS ? float(finish.bias[m]) : 0.f);
+        if (LORA_RANK) total[m] += finish.update[m];
       }
       const float carried = RESIDUAL ? float(finish.residual) : 0.f;
       out[(size_t)own_row * N + n] = Element<OUT_DTYPE>(fmaf(activate(total[0]), GATED ? total[GATED] : 1.f, carried));
     }
-    load_constants(own_n(group + gridDim.x)), load_residual(own_n(group + gridDim.x));
+    load_constants(own_n(group + gridDim.x)), load_residual(own_n(group + gridDim.x)), load_update(own_n(group + gridDim.x));
   }
 }

@@ -26,9 +26,12 @@ struct Staged {
     if (SHIFT_DTYPE) copy(shift, given_shift);
   }
 
-  // `arrange` may reorder a vector's elements.
-  template <typename F> __device__ void fill(const T* from, int rows, F arrange) {
+  __device__ void start(const T* from, int rows) {
     for_own_vectors(rows, [&](int n, int k) { copy_async(&at(row_of(n), k), from + (size_t)row_of(n) * K + k, true); });
+  }
+
+  // `arrange` may reorder a vector's elements.
+  template <typename F> __device__ void finish(int rows, F arrange) {
     await_copies();
     if (NORM != NO_NORM) normalise(rows);
     for_own_vectors(rows, [&](int n, int k) { arrange((uint4&)at(row_of(n), k)); });

@@ -216,7 +216,7 @@ class MessageRequest(CountRequest):
 
 class MessageWriter(BlockWriter):
     def started(self) -> Iterator[str]:
-        self.head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self.served.name}
+        self.head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": self.model_name}
         message: Json = self.head | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(0)}
         yield named_event({"type": "message_start", "message": message})
 

@@ -23,7 +23,7 @@ class ResponseWriter(BlockWriter):
         self.sequence = itertools.count()
         self.items: list[Json] = []
         self.head = echoed | {
-            **{"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": served.name},
+            **{"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": self.model_name},
             **{"status": "in_progress", "output": [], "usage": None, "error": None, "incomplete_details": None},
             "previous_response_id": None,
         }

@@ -17,26 +17,27 @@ from edgellm.server.wire import Json, json_response
 router = new_router()
 
 
-def _model(served: Served, anthropic: bool) -> Json:
-    name, context = served.name, served.model.manifest.context
+def _model(name: str, served: Served, anthropic: bool) -> Json:
+    context = served.model.manifest.context
     if anthropic:
         created = datetime.fromtimestamp(served.created, timezone.utc).isoformat()
         own = {"type": "model", "display_name": name, "created_at": created, "lifecycle": "active"}
         return {"id": name, **own, "max_input_tokens": context, "max_tokens": context}
     own = {"object": "model", "owned_by": "edgellm", "task": served.task}
+    own |= {"parent": served.name} if name in served.adapters else {}
     return {"id": name, **own, "created": served.created, "max_model_len": context}
 
 
 @router.get("/v1/models")
 async def list_models(context: Context) -> Response:
-    names, anthropic = list(context.models), speaks_anthropic(context.scope)
+    names, anthropic = list(context.names), speaks_anthropic(context.scope)
     own = {"has_more": False, "first_id": names[0], "last_id": names[-1]} if anthropic else {"object": "list"}
-    return json_response({**own, "data": [_model(served, anthropic) for served in context.models.values()]})
+    return json_response({**own, "data": [_model(*each, anthropic) for each in context.names.items()]})
 
 
 @router.get("/v1/models/{name:path}")
 async def retrieve_model(name: str, context: Context) -> Response:
-    return json_response(_model(context.named(name), speaks_anthropic(context.scope)))
+    return json_response(_model(name, context.named(name), speaks_anthropic(context.scope)))
 
 
 @router.get("/health")

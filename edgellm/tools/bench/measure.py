@@ -75,9 +75,10 @@ def measure(model: Model, case: Case, ceiling: float) -> dict[str, Any]:
     return summary(model, case, ceiling, [generate() for _ in range(case.repeats)])
 
 
-def generator(model: Model, case: Case) -> Callable[[], Stats]:
+def generator(model: Model, case: Case, **more: Any) -> Callable[[], Stats]:
     prompts = np.random.default_rng(0).choice(model.vocabulary, (case.batch, case.context)).tolist()
     settings = {"temperature": case.temperature, "seed": 0, "stop_tokens": [], "stop": [], "prefix_cache": False}
+    settings |= more
     return lambda: model.generate_batch(prompts, case.new_tokens, speculate=_drafts(model, case), **settings)[-1].stats
 
 

@@ -59,6 +59,7 @@ CHECKS: dict[str, Check] = {
         for kernel in ("gemv", "gemm")
         for format, dtype in (("int4", F16), ("int8", BF16), ("fp8", BF16), ("nvfp4", BF16), ("mxfp4", BF16))
     },
+    **{f"lora_shrink and {kernel}": _of(cases.adapted, kernel) for kernel in ("gemv", "gemm")},
     "rope and attention, prefill": _of(cases.attention, F16, False),
     "rope and attention, decode": _of(cases.attention, BF16, True),
     "causal_conv": _of(cases.convolution),

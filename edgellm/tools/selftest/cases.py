@@ -112,6 +112,18 @@ def _packed(t: Trial, format: str, rows: int, inner: int, quantize_inputs: bool 
     return t.op("dequantize", words(octets), scales, zeros, factors, **how), numbers * t[factors]
 
 
+def adapted(kernel: str) -> Trial:
+    """Two projections in one GEMM. Rows have either of two adapters, or none."""
+    t = Trial(BF16, ["lora_shrink", kernel], batch=(5, 8) if kernel == "gemv" else (11, 16))
+    x, weight, a, b = t.noise(BATCH, 1, 264), t.matrix(43, 264), t.matrix(2, 16, 264), t.matrix(2, 43, 8)
+    adapter = t.given(entries := np.arange(t.sizes["batch"]) % 3, I32, (BATCH,))
+    shrunk = t.op("lora_shrink", x, a, adapter)
+    out = t.op("lora_expand", t.op("linear", x, weight, None), shrunk, b, adapter, widths=(30, 13))
+    updates = np.concatenate([t[b][:, :30] @ t[a][:, :8], t[b][:, 30:] @ t[a][:, 8:]], 1)
+    t.expected[out] = t[x] @ (t[weight] + np.stack([0 * t[weight], *updates]))[entries].transpose(0, 2, 1)
+    return t
+
+
 def attention(dtype: DType, decode: bool) -> Trial:
     """Prefill of one sequence, or one step of an uneven batch."""
     t = Trial(dtype, ["attention"], batch=(3, 3)) if decode else Trial(dtype, ["rope", "attention"], tokens=(37, 40))
