@@ -31,8 +31,14 @@ def reference(
     cap(s) is softcap * tanh(s / softcap), or s if that is 0. A boolean mask keeps where it is true.
     sinks[H] or sinks[B, H, S, 1] is one more score in each softmax, whose value is zero.
     """
-    keys, values = (t.float().repeat_interleave(q.shape[2] // k.shape[1], 1) for t in (k, v))
-    scores = q.float().transpose(1, 2) @ keys.mT * scale
+
+    def times(by_head: Tensor, shared: Tensor) -> Tensor:
+        """The heads that share a KV head are rows of one matmul."""
+        batch, heads, tokens, inner = by_head.shape
+        rows = by_head.reshape(batch, k.shape[1], heads // k.shape[1] * tokens, inner)
+        return (rows @ shared).view(batch, heads, tokens, shared.shape[3])
+
+    scores = times(q.float().transpose(1, 2), k.float().mT) * scale
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
     if mask is not None:
@@ -40,7 +46,7 @@ def reference(
     if sinks is not None:
         sinks = sinks[:, None, None] if sinks.ndim == 1 else sinks
         scores = torch.cat([scores, sinks.expand(*scores.shape[:-1], 1)], -1)
-    return (scores.softmax(-1)[..., : k.shape[2]] @ values).transpose(1, 2).to(q.dtype)
+    return times(scores.softmax(-1)[..., : k.shape[2]], v.float()).transpose(1, 2).to(q.dtype)
 
 
 def plain_form(

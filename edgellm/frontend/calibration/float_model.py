@@ -21,7 +21,7 @@ from edgellm.runtime.cpu import torch_dtype
 from edgellm.runtime.cpu.interpreter import run_node
 
 LENGTH = 256  # of a calibration text
-MOST_ROWS = 64
+MOST_ROWS = 128
 HOST_BYTES = 2**30  # of weights that are kept at hand on the CPU. The others are mapped again for each use
 
 
