@@ -49,6 +49,7 @@ NOT_RUN = {
     "python benchmarks/conversations.py": "it needs a GPU",
     "python benchmarks/serving.py": "server/test_soak.py runs it on a tiny model",
     "EDGELLM_TEST_SLOW=1 pytest tests/server": "it is a part of this suite",
+    "arecord ": "it needs a microphone. tasks/test_live.py and server/test_live.py pipe audio in",
     "curl ": "server/test_manual.py runs it",
     "python benchmarks/comparison.py": "it needs the benchmarks' results",
     "python benchmarks/report.py": "it needs the benchmarks' results",

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,11 +15,14 @@ from edgellm.errors import EdgeLLMError
 from edgellm.generation.prompts import Prompt, check_tokens
 from edgellm.generation.request import Request
 from edgellm.generation.runner import Runner
+from edgellm.generation.traits import Traits
 from edgellm.runtime.machine import Machine
 from edgellm.tasks.encoder_decoder import EncoderDecoderRunner, Source, last_logits
 from edgellm.tasks.generate import Answer
+from edgellm.tasks.live import LiveTranscriber
 from edgellm.tasks.transcribe import transcribe
-from edgellm.tasks.transcript import Transcript
+from edgellm.tasks.transcribe_options import StreamOptions, Timestamps
+from edgellm.tasks.transcript import Segment, Transcript
 
 
 class EncoderDecoderModel(Model):
@@ -66,15 +71,27 @@ class TextToTextModel(EncoderDecoderModel):
 
 class SpeechToTextModel(EncoderDecoderModel):
     def transcribe_batch(
-        self, audio: Any, language: str | None = None, timestamps: bool = False, **settings: Any
+        self, audio: Any, language: str | None = None, timestamps: Timestamps = False, **settings: Any
     ) -> list[Transcript]:
         """As `transcribe`, for clips of any lengths, `max_batch` at a time."""
         settings |= {"language": language, "timestamps": timestamps}
         with self.turn() as session:
             return transcribe(session, self.manifest.task, self.tokenizer, self.manifest.max_batch, audio, **settings)
 
+    def transcribe_stream(
+        self, chunks: Iterable[Any], language: str | None = None, timestamps: Timestamps = False, **settings: Any
+    ) -> Iterator[Segment]:
+        """Takes arrays of samples as they are recorded, and yields each piece of text once it will not change."""
+        asked = StreamOptions.of(settings | {"language": language, "timestamps": timestamps})
+        return LiveTranscriber(self.turn, self.manifest.task, self.tokenizer, asked).segments(chunks)
+
     def logits(self, token_ids: Sequence[int], **_: Any) -> NoReturn:
         self._prepare()
+
+    @cached_property
+    def _traits(self) -> Traits:
+        """All that it ever reuses is a window's encoding, between the questions about that one window."""
+        return replace(super()._traits, prefix_cache=True)
 
     def _prepare(self, *_: Any, **__: Any) -> NoReturn:
         raise EdgeLLMError(f"{self.manifest.architecture} takes speech, not text. Use transcribe.")

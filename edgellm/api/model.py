@@ -40,7 +40,8 @@ from edgellm.runtime.machine import Machine
 from edgellm.tasks.generate import Answer, Generation, Piece, generate
 from edgellm.tasks.images import encode_images, has_media, is_bare
 from edgellm.tasks.tower import ImageConditioning, RecentRows
-from edgellm.tasks.transcript import Transcript
+from edgellm.tasks.transcribe_options import Timestamps
+from edgellm.tasks.transcript import Segment, Transcript
 
 log = logging.getLogger("edgellm")
 
@@ -113,15 +114,23 @@ class Model:
             return finite(session.logits([request])[0])
 
     def transcribe(
-        self, audio: Any, language: str | None = None, timestamps: bool = False, **settings: Any
+        self, audio: Any, language: str | None = None, timestamps: Timestamps = False, **settings: Any
     ) -> Transcript:
-        """Turn a file or an array of speech into text. docs/speech.md explains the settings."""
+        """Turn a file, its bytes or an array of speech into text. docs/speech.md explains the settings."""
         return self.transcribe_batch([audio], language, timestamps, **settings)[0]
 
     def transcribe_batch(
-        self, audio: Any, language: str | None = None, timestamps: bool = False, **settings: Any
+        self, audio: Any, language: str | None = None, timestamps: Timestamps = False, **settings: Any
     ) -> list[Transcript]:
-        raise EdgeLLMError(f"{self.manifest.architecture} does not take speech. Use a Whisper checkpoint.")
+        raise self._takes_no_speech()
+
+    def transcribe_stream(
+        self, chunks: Iterable[Any], language: str | None = None, timestamps: Timestamps = False, **settings: Any
+    ) -> Iterator[Segment]:
+        raise self._takes_no_speech()
+
+    def _takes_no_speech(self) -> EdgeLLMError:
+        return EdgeLLMError(f"{self.manifest.architecture} does not take speech. Use a Whisper checkpoint.")
 
     def speak(self, text: Any, speaker: str | None = None, language: str | None = None, **settings: Any) -> Any:
         raise EdgeLLMError(f"{self.manifest.architecture} does not speak. Compile a Qwen3-TTS checkpoint.")

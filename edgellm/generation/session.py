@@ -23,6 +23,7 @@ from edgellm.generation.request import Request
 from edgellm.generation.runner import Launched, Runner
 from edgellm.generation.scheduler import Scheduler
 from edgellm.generation.scoring import score
+from edgellm.generation.steps import Admit
 from edgellm.runtime.machine import Machine, Observer
 
 LOOKAHEAD = 16  # tokens that a stream may be ahead of its reader. It then pauses, and may lose its slot
@@ -91,20 +92,26 @@ class Session:
             raise failed.failure()
 
     def logits(
-        self, requests: Sequence[Request], stepwise: int = 0, observe: Observer | None = None
+        self, requests: Sequence[Request], stepwise: int = 0, observe: Observer | None = None, whole: bool = True
     ) -> list[NDArray[np.float32]]:
         """As `score`. Logits that are not finite are computed once more in clean slots, as the scheduler's are."""
-        with self.exclusive(), self._recovering():
-            while self._launched:
-                self._collect()
-            admitted = self.scheduler.borrow(requests)
-            results = score(self.runner, admitted, stepwise, observe)
+        with self.borrowed(requests) as admitted:
+            results = score(self.runner, admitted, stepwise, observe, whole)
             if not all(np.isfinite(logits.max(-1)).all() for logits in results):
                 for step in admitted:
                     self.scheduler.slots[step.slot].clear()
                     self.scheduler.slots[step.slot].poisoned = True
-                results = score(self.runner, [replace(s, scrub=True, encoded=False) for s in admitted], stepwise, None)
+                clean = [replace(step, scrub=True, encoded=False) for step in admitted]
+                results = score(self.runner, clean, stepwise, None, whole)
         return results
+
+    @contextmanager
+    def borrowed(self, requests: Sequence[Request]) -> Iterator[list[Admit]]:
+        """The idle device, and a slot for each request, for work outside the schedule. The caller launches them."""
+        with self.exclusive(), self._recovering():
+            while self._launched:
+                self._collect()
+            yield self.scheduler.borrow(requests)
 
     @contextmanager
     def exclusive(self) -> Iterator[None]:

@@ -16,7 +16,17 @@ from edgellm.server.errors import api_error
 from edgellm.server.guard import Guard
 from edgellm.server.metrics import Metrics
 from edgellm.server.options import ServerOptions
-from edgellm.server.routes import chat, completions, embeddings, messages, responses, speech, status, transcriptions
+from edgellm.server.routes import (
+    chat,
+    completions,
+    embeddings,
+    live,
+    messages,
+    responses,
+    speech,
+    status,
+    transcriptions,
+)
 from edgellm.server.served import Served
 
 
@@ -25,7 +35,7 @@ def open_app(models: Mapping[str, Model], options: ServerOptions) -> Iterator[Fa
     """Leaving the block stops the models' threads and closes the models. The event loop must still be open then."""
     # The pages of interactive docs would load their scripts from other hosts.
     app = FastAPI(title="edgellm", version="1", docs_url=None, redoc_url=None, redirect_slashes=False)
-    for module in (status, chat, completions, responses, messages, embeddings, transcriptions, speech):
+    for module in (status, chat, completions, responses, messages, embeddings, transcriptions, live, speech):
         app.include_router(module.router)
     for kind in (HTTPException, RequestValidationError):
         app.add_exception_handler(kind, _refuse)

@@ -89,6 +89,8 @@ def api_error(error: Exception, field: str | None = None) -> ApiError:
 def _invalid(error: RequestValidationError) -> ApiError:
     """Each member of a union reports a fault. That of the member which got furthest is the one that helps."""
     body = dict(error.body) if isinstance(error.body, FormData) else error.body
+    if queried := {fault["loc"][1]: None for fault in error.errors() if fault["loc"][0] == "query"}:
+        body = queried
     if not isinstance(body, dict):
         return ApiError(400, "The body must be a JSON object, sent with Content-Type: application/json.")
     faults = ((_path(fault["loc"][1:], body, fault["type"] == "missing"), fault) for fault in error.errors())

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import secrets
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
@@ -19,6 +20,7 @@ from edgellm.server.options import ServerOptions
 HUNG_UP = 499  # nginx's status for it, which only the metrics see
 LINGER_SECONDS = 5
 OPEN_PATHS = ("/health",)
+LIVE_PATH = "/v1/audio/transcriptions/live"  # its body has no end, so its route reads it, a piece at a time
 
 
 class Guard:
@@ -32,8 +34,13 @@ class Guard:
             self._check_origin(headers := Headers(scope=scope))
             if scope["path"] not in OPEN_PATHS:
                 self._check_key(headers)
-            body, unread = await self._body(Request(scope, receive)), False
-            await self._run(scope, body, receive, reply)
+            if scope["path"] == LIVE_PATH:
+                unread = False
+                with _draining():
+                    await self.app(scope, receive, reply.send)
+            else:
+                body, unread = await self._body(Request(scope, receive)), False
+                await self._run(scope, body, receive, reply)
         except ClientDisconnect:
             reply.status = HUNG_UP
         except Exception as error:
@@ -78,10 +85,11 @@ class Guard:
 
         work, hang_up = asyncio.ensure_future(self.app(scope, replay, reply.send)), asyncio.ensure_future(receive())
         try:
-            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
-        except asyncio.CancelledError:  # by uvicorn, once the time to drain is over
+            with _draining():
+                await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        except ApiError:
             work.cancel()
-            raise ApiError(503, "The server is shutting down. Send the request again later.") from None
+            raise
         finally:
             hang_up.cancel()
         if not work.done() and not reply.finished:
@@ -89,6 +97,14 @@ class Guard:
             await asyncio.gather(work, return_exceptions=True)
             raise ClientDisconnect
         await work
+
+
+@contextmanager
+def _draining() -> Iterator[None]:
+    try:
+        yield
+    except asyncio.CancelledError:  # by uvicorn, once the time to drain is over
+        raise ApiError(503, "The server is shutting down. Send the request again later.") from None
 
 
 async def _refuse(response: Response, unread: Receive | None, send: Send) -> None:

@@ -68,6 +68,17 @@ class Served:
     async def call(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._threads.submit(work))
 
+    async def call_or_fail(self, work: Callable[[], T]) -> T:
+        """As `call`, for work on the device, whose failure may mean that the GPU is lost."""
+
+        def run() -> T:
+            try:
+                return work()
+            except Exception as error:
+                raise self._fault(error) from None
+
+        return await self.call(run)
+
     def produce(self, items: Generator[T, None, None], channel: Channel[T]) -> None:
         """Runs the generator on one of the model's threads, to its end or until the channel closes."""
 

@@ -1,33 +1,45 @@
-"""A client's audio, transcribed a window at a time."""
+"""A client's options and audio, transcribed a window at a time."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from edgellm.api.model import Model
-from edgellm.base.folders import temporary_folder
-from edgellm.server.errors import bad_field
-from edgellm.tasks.audio import AudioError, AudioFile
+from edgellm.errors import EdgeLLMError
+from edgellm.server.errors import api_error, bad_field
+from edgellm.server.wire import Json
+from edgellm.tasks.audio import FORMATS, AudioBytes
+from edgellm.tasks.samples import AudioError
 from edgellm.tasks.transcribe import transcribe_by_window
-from edgellm.tasks.transcribe_options import TranscribeOptions
+from edgellm.tasks.transcribe_options import Prompts, TranscribeOptions
 from edgellm.tasks.transcript import Transcript
 
-# A small file can hold days of silence, or a rate so low that one frame fills the memory once it is resampled.
-MAX_HOURS, LOWEST_RATE = 4, 1000
+Asked = TypeVar("Asked", bound=TranscribeOptions)
+MAX_HOURS = 4  # a small file can hold days of silence
 
 
-class _Upload(AudioFile):
-    def __init__(self, path: Path, abandoned: Callable[[], bool]) -> None:
-        super().__init__(path)
+def checked_options(model: Model, asked: Asked, changes: Mapping[str, Json]) -> Asked:
+    """The change that each field makes is tried in turn, so that a refusal names the one at fault."""
+    for field, change in changes.items():
+        try:
+            Prompts(model.manifest.task, model.tokenizer, asked := replace(asked, **change))
+        except EdgeLLMError as error:
+            raise api_error(error, field) from None
+    return asked
+
+
+class _Upload(AudioBytes):
+    advice = FORMATS
+
+    def __init__(self, data: bytes, abandoned: Callable[[], bool]) -> None:
+        super().__init__(data)
         self.abandoned = abandoned
 
-    def _frames(self, container: Any) -> Iterator[Any]:
+    def _frames(self, container: Any, cut: bool) -> Iterator[Any]:
         seconds = 0.0
-        for frame in super()._frames(container):
-            if frame.sample_rate < LOWEST_RATE:
-                raise AudioError(f"The audio's sample rate is under {LOWEST_RATE:,} Hz.")
+        for frame in super()._frames(container, cut):
             if (seconds := seconds + frame.samples / frame.sample_rate) > 3600 * MAX_HOURS:
                 raise AudioError(f"The audio is over {MAX_HOURS} hours long. Send it in parts.")
             if self.abandoned():
@@ -39,11 +51,9 @@ def transcripts(
     model: Model, data: bytes, asked: TranscribeOptions, abandoned: Callable[[], bool]
 ) -> Generator[Transcript, None, None]:
     """The transcript so far, after each window. The name that the client gave its file is never used."""
-    with temporary_folder() as folder, model.turn() as session:
-        (path := folder / "audio").write_bytes(data)
+    with model.turn() as session:
         try:
-            yield from transcribe_by_window(
-                session, model.manifest.task, model.tokenizer, _Upload(path, abandoned), asked
-            )
+            audio = _Upload(data, abandoned)
+            yield from transcribe_by_window(session, model.manifest.task, model.tokenizer, audio, asked)
         except AudioError as error:
-            raise bad_field("file", str(error).replace(str(path), "the file")) from None
+            raise bad_field("file", str(error)) from None

@@ -10,6 +10,7 @@ from typing import Any
 from starlette.responses import Response, StreamingResponse
 
 Json = dict[str, Any]
+EVENT_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # a proxy is to pass each event on at once
 
 # All ASCII, since some clients also end a line at U+2028 or U+0085.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -28,9 +29,7 @@ def named_event(data: Json) -> str:
 
 
 def event_stream(events: AsyncIterator[str]) -> Response:
-    """The headers ask a proxy to pass each event on at once."""
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(events, headers=headers, media_type="text/event-stream")
+    return StreamingResponse(events, headers=EVENT_HEADERS, media_type="text/event-stream")
 
 
 def new_id(prefix: str) -> str:

@@ -12,9 +12,11 @@ from numpy.typing import NDArray
 from edgellm.generation.request import Conditioning, Request
 from edgellm.generation.runner import Runner
 from edgellm.generation.session import Session
-from edgellm.generation.steps import Admit, padded_length
+from edgellm.generation.steps import Admit, fit_chunk, padded_length
 from edgellm.generation.traits import Traits
 from edgellm.runtime.machine import Machine
+
+ALIGNMENT = "alignment"  # the program that gives cross-attention's weights
 
 
 class _Identity:
@@ -47,6 +49,8 @@ class EncoderDecoderRunner(Runner):
         super().__init__(machine, traits, {})
         self.processor = next((g.name for g in machine.programs.values() if g.role == "logits_processor"), None)
         self.processed = self.device.allocate(4 * self.vocabulary * traits.slots) if self.processor else 0
+        if aligning := machine.programs.get(ALIGNMENT):
+            self.weights = self.device.allocate(aligning.outputs[0].type.nbytes(aligning.largest))
 
     def start(self, step: Admit) -> None:
         super().start(step)
@@ -66,10 +70,34 @@ class EncoderDecoderRunner(Runner):
             self.machine.run(self.processor, {"batch": rows}, self.processed, logits=self.logits)
         self.sampler.sample(rows, self.processed or self.logits, self.cursor)
 
+    def align(self, step: Admit) -> NDArray[np.float32]:
+        """As `cross_attention`, for a request that has a slot."""
+        self.launch(step)
+        text, row = step.request.prompt, self.machine.programs[ALIGNMENT].outputs[0]
+        parts, start = [], 0
+        while start < len(text):
+            count, padded = fit_chunk(start, len(text) - start, self.traits.chunk, self.traits.context)
+            padded = padded or count
+            given = {"slot": step.slot, "past": start, **step.request.conditioning.row_inputs}
+            self.upload({name: np.array([value], np.int32) for name, value in given.items()})
+            self.upload({"tokens": np.pad(np.array(text[start : start + count], np.int32), (0, padded - count))})
+            run = partial(self.machine.run, ALIGNMENT, {"tokens": padded}, self.weights)
+            self.device.replay((ALIGNMENT, padded), run)
+            parts.append(self.device.download(self.weights, (count, row.dim(2), row.dim(3)), row.dtype.numpy))
+            start += count
+        return np.concatenate(parts)
+
+
+def cross_attention(session: Session, source: Source, text: list[int]) -> NDArray[np.float32]:
+    """[tokens, heads, source]: where the alignment heads look as each token of the decoder's `text` is fed."""
+    assert isinstance(session.runner, EncoderDecoderRunner)
+    with session.borrowed([Request(text, conditioning=source)]) as (step,):
+        return session.runner.align(step)
+
 
 def last_logits(
     session: Session, sources: Sequence[Source], texts: Sequence[list[int]], last: int
 ) -> NDArray[np.float32]:
     """[batch, last, vocabulary]: the raw logits after each of the `last` tokens of the decoder's `texts`."""
     requests = [Request(text, conditioning=source) for source, text in zip(sources, texts, strict=True)]
-    return np.stack([logits[-last:] for logits in session.logits(requests, last)])
+    return np.stack(session.logits(requests, last, whole=False))

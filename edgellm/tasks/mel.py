@@ -10,7 +10,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from edgellm.tasks.audio import AudioArray, AudioError, AudioFile, Samples
+from edgellm.tasks.audio import AudioArray, AudioFile
+from edgellm.tasks.samples import AudioError, Samples
 
 Features = NDArray[np.float32]  # [mels, frames]
 

@@ -5,12 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from edgellm.base.options import check_choice, check_integer, check_names
+from edgellm.base.options import check_choice, check_flag, check_integer, check_names
 from edgellm.errors import EdgeLLMError
 from edgellm.generation.prompts import check_unicode
 from edgellm.runtime.sampling import Sampling
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+Timestamps = bool | Literal["word"]
 
 
 @dataclass(frozen=True)
@@ -18,7 +23,7 @@ class TranscribeOptions:
     """`transcribe`'s options. docs/speech.md explains each."""
 
     language: str | None = None
-    timestamps: bool = False
+    timestamps: Timestamps = False
     task: str | None = None
     prompt: str | None = None
     sample_rate: int | None = None
@@ -28,11 +33,13 @@ class TranscribeOptions:
     compression_ratio_threshold: float | None = 2.4
     logprob_threshold: float | None = -1.0
     no_speech_threshold: float | None = 0.6
+    condition_on_previous_text: bool = False
 
     def __post_init__(self) -> None:
         check_choice("task", self.task, (None, "transcribe", "translate"))
-        if self.timestamps not in (False, True):
-            raise EdgeLLMError(f"timestamps must be True or False, not {self.timestamps!r}. They mark segments.")
+        if self.timestamps not in (False, True, "word"):
+            raise EdgeLLMError(f'timestamps must be False, True for segments, or "word", not {self.timestamps!r}.')
+        check_flag("condition_on_previous_text", self.condition_on_previous_text)
         for name in ("language", "prompt"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise EdgeLLMError(f"{name} must be a string or None, not {value!r}.")
@@ -48,7 +55,7 @@ class TranscribeOptions:
             Sampling(temperature, seed=self.seed)
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> TranscribeOptions:
+    def of(cls, options: Mapping[str, Any]) -> Self:
         check_names("setting", options, [field.name for field in fields(cls)])
         return cls(**options)
 
@@ -57,8 +64,23 @@ class TranscribeOptions:
         return self.temperature if isinstance(self.temperature, Sequence) else [self.temperature]
 
 
+@dataclass(frozen=True)
+class StreamOptions(TranscribeOptions):
+    """`transcribe_stream` has two more, both in seconds of audio."""
+
+    interval: float = 1.0
+    pause: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("interval", "pause"):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, int | float) or not 0.1 <= value <= 30:
+                raise EdgeLLMError(f"{name} must be from 0.1 to 30 seconds, not {value!r}.")
+
+
 class Prompts:
-    """A window's prompt is [previous, the user's text], start, [language, task], [no timestamps]."""
+    """A window's prompt is [previous, the user's text, earlier text], start, [language, task], [no timestamps]."""
 
     def __init__(self, settings: Mapping[str, Any], tokenizer: Any, asked: TranscribeOptions) -> None:
         self.settings, self.task = settings, asked.task or settings["task"]
@@ -67,10 +89,25 @@ class Prompts:
             raise EdgeLLMError("This model knows only English, so it cannot translate. Use a multilingual one.")
         if asked.timestamps and settings["no_timestamps"] is None:
             raise EdgeLLMError("This model's vocabulary has no timestamps. Ask for plain text.")
-        self.opening = [*self._context((asked.prompt or "").strip(), tokenizer), settings["start"]]
+        if asked.timestamps == "word":
+            _check_words(settings, tokenizer)
+        if asked.condition_on_previous_text and settings["previous"] is None:
+            raise EdgeLLMError("This model has no token for earlier text. Leave condition_on_previous_text out.")
+        self.conditioned, self.longest = asked.condition_on_previous_text, settings["positions"] // 2 - 1
+        self.context = self._context((asked.prompt or "").strip(), tokenizer)
 
-    def tokens(self, language: str | None, timestamps: bool) -> list[int]:
-        settings, tokens = self.settings, list(self.opening)
+    def opening(self, earlier: Sequence[int]) -> list[int]:
+        """Up to the start token. The end of the `earlier` text fills what room the user's leaves."""
+        room = (self.longest - len(self.context)) * self.conditioned
+        context = [*self.context, *earlier[max(0, len(earlier) - room) :]]
+        return [*([self.settings["previous"], *context] if context else []), self.settings["start"]]
+
+    def remembered(self, earlier: Sequence[int], tokens: Sequence[int], temperature: float) -> list[int]:
+        """The earlier text of the next window. Text that took a high temperature may be wrong, and would spread."""
+        return [*earlier, *tokens][-self.longest :] if temperature <= 0.5 else []
+
+    def tokens(self, opening: list[int], language: str | None, timestamps: bool) -> list[int]:
+        settings, tokens = self.settings, list(opening)
         if settings["languages"]:
             tokens += [settings["languages"][language], settings["tasks"][self.task]]
         if not timestamps and settings["no_timestamps"] is not None:
@@ -100,6 +137,18 @@ class Prompts:
         if special := [token for token in tokens if token >= self.settings["end"]]:
             name = tokenizer.convert_ids_to_tokens(special[0])
             raise EdgeLLMError(f"The prompt holds {name}, which is one of the model's own tokens. Take it out.")
-        if len(tokens) > (limit := self.settings["positions"] // 2 - 1):
+        if len(tokens) > (limit := self.longest):
             raise EdgeLLMError(f"The prompt has {len(tokens):,} tokens, and the model takes {limit}. Shorten it.")
-        return [self.settings["previous"], *tokens]
+        return list(tokens)
+
+
+def _check_words(settings: Mapping[str, Any], tokenizer: Any) -> None:
+    if "alignment_heads" not in settings:
+        raise EdgeLLMError('This bundle was made before there were word times. Export it again for timestamps="word".')
+    if not settings["alignment_heads"]:
+        raise EdgeLLMError(
+            'timestamps="word" needs alignment_heads, and this checkpoint has none that fit. '
+            "Copy them into its generation_config.json from the Whisper model that it was made from, and compile again."
+        )
+    if tokenizer is None:
+        raise EdgeLLMError('This model came without a tokenizer, so it knows no words. Leave timestamps="word" out.')

@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 FRAMES_PER_STAMP = 2  # the encoder's stride
 
 
 @dataclass(frozen=True)
+class Word:
+    text: str
+    start: float  # seconds
+    end: float
+    probability: float = field(compare=False)
+
+
+@dataclass(frozen=True)
 class Segment:
+    """The four scores are its window's. Their last digits depend on the batch, so `==` leaves them out."""
+
     start: float  # seconds
     end: float
     text: str
     tokens: list[int]  # with its timestamps
+    words: list[Word] = field(default_factory=list)  # empty unless they were asked for
+    avg_logprob: float = field(default=0.0, compare=False)
+    no_speech_prob: float = field(default=0.0, compare=False)
+    compression_ratio: float = field(default=0.0, compare=False)
+    temperature: float = field(default=0.0, compare=False)
+    seek: int = field(default=0, compare=False)  # where its window starts, in frames
+    ends_utterance: bool = False  # in a stream, a pause or the end follows it
 
 
 @dataclass(frozen=True)
@@ -28,6 +45,11 @@ class Transcript:
     def tokens(self) -> list[int]:
         """With neither the prompt nor the end token, as transformers gives them."""
         return [token for segment in self.segments for token in segment.tokens]
+
+    @property
+    def words(self) -> list[Word]:
+        """Empty without `timestamps="word"`."""
+        return [word for segment in self.segments for word in segment.words]
 
 
 def cut(tokens: Sequence[int], first_stamp: int, frames: int) -> tuple[list[tuple[int, int, list[int]]], int]:

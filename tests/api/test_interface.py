@@ -19,13 +19,13 @@ from edgellm.api.modules.compiled import CompiledModule
 from edgellm.cli import app
 from edgellm.generation.responses.structure import ToolCall
 from edgellm.tasks.generate import Generation, Logprob, Piece, Stats
-from edgellm.tasks.transcribe_options import TranscribeOptions
-from edgellm.tasks.transcript import Segment, Transcript
+from edgellm.tasks.transcribe_options import StreamOptions, TranscribeOptions
+from edgellm.tasks.transcript import Segment, Transcript, Word
 
 PINNED = Path(__file__).with_name("interface.txt")
 MODELS = (model.Model, *encoder_decoder.MODELS.values(), speech.SpeechModel, CompiledModule)
 MODELS += (text_encoder.TextEncoderModel, *text_encoder.ENCODERS.values())
-RESULTS = (Generation, Logprob, Piece, Stats, ToolCall, Transcript, Segment, speech.Speech)
+RESULTS = (Generation, Logprob, Piece, Stats, ToolCall, Transcript, Segment, Word, speech.Speech)
 INTERNAL = ("turn", "loop", "count", "cannot_generate")
 
 
@@ -79,6 +79,7 @@ def interface():
         "generate": model.SETTINGS,
         "speak": speech.SETTINGS,
         "transcribe": [field.name for field in dataclasses.fields(TranscribeOptions)],
+        "transcribe_stream": [field.name for field in dataclasses.fields(StreamOptions)],
         "torch.compile": backend.OPTIONS,
     }
     yield from (f"{call} has the setting {name}" for call, names in settings.items() for name in names)

@@ -24,6 +24,7 @@ ROUTES = {
     "/v1/rerank": None,
     "/v1/audio/transcriptions": None,
     "/v1/audio/translations": None,
+    "/v1/audio/transcriptions/live": None,
     "/v1/audio/speech": "max_frames",
     "/v1/models/{name}": None,
 }

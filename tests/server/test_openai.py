@@ -231,10 +231,10 @@ def test_transcriptions(server, clip):
     assert create(**asked, response_format="srt") == render(expected, "srt")
     *deltas, done = create(**asked, stream=True)
     assert "".join(event.delta for event in deltas) == done.text == expected.text
-    # A segment has no avg_logprob, which the package's type requires.
-    verbose = server.lenient.audio.transcriptions.create(
-        **asked, response_format="verbose_json", timestamp_granularities=["segment"]
-    )
+    verbose = create(**asked, response_format="verbose_json", timestamp_granularities=["segment", "word"])
+    words = local("whisper").transcribe(clip, "de", timestamps="word", temperature=0.5).words
+    assert [(w.word, w.start, w.end) for w in verbose.words] == [(w.text, w.start, w.end) for w in words] != []
+    assert verbose.segments[0].avg_logprob == pytest.approx(expected.segments[0].avg_logprob, abs=1e-4)
     assert (verbose.language, verbose.duration) == ("german", 1.5)
     assert [(s.start, s.end, s.text) for s in verbose.segments] == [(s.start, s.end, s.text) for s in expected.segments]
 

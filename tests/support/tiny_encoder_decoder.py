@@ -12,7 +12,7 @@ import transformers as tf
 import edgellm
 from edgellm.tasks.encoder_decoder import Source, last_logits
 
-CONTEXT, WINDOW, RATE = 48, 100, 16000  # the tiny Whisper takes_audio a second at a time
+CONTEXT, WINDOW, RATE = 48, 100, 16000  # the tiny Whisper hears a second at a time
 SIZES = {"d_model": 32, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48, "encoder_layers": 2, "decoder_layers": 2}
 SIZES |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "vocab_size": 211}
 # The end, the start, three languages, two tasks, three more, no timestamps, and a timestamp for each 20 ms.
@@ -22,6 +22,8 @@ SPEECH = {
     "task_to_id": {"translate": 154, "transcribe": 155},
     "is_multilingual": True,
     "no_timestamps_token_id": 159,
+    "prev_sot_token_id": 157,
+    "alignment_heads": [[0, 1]],
     "max_initial_timestamp_index": 5,
     "suppress_tokens": [*range(0, 40), *range(149, 159)],
     "begin_suppress_tokens": [*range(40, 90), 148],

@@ -1,8 +1,10 @@
 """What comes before and after the model in a transcription: reading audio, its features, and subtitles."""
 
+import io
 import json
 import sys
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -33,7 +35,7 @@ def write(path, codec, rate, layout, gain=1):
 
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec, rate, layout=layout)
-        frame = av.AudioFrame.from_ndarray(np.tile(gain * tone(rate), (stream.layout.nb_channels, 1)), "fltp", layout)
+        frame = av.AudioFrame.from_ndarray(gain * np.tile(tone(rate), (stream.layout.nb_channels, 1)), "fltp", layout)
         frame.sample_rate = rate
         container.mux([*stream.encode(frame), *stream.encode(None)])
     return path
@@ -65,16 +67,17 @@ def test_each_format_gives_the_same_tone(tmp_path, name, codec, rate, layout):
     [
         lambda wav: wav[:12] + b"JUNK\3\0\0\0abc\0" + wav[12:],
         lambda wav: wav + b"LIST\x12\0\0\0INFOINAM\6\0\0\0caf\xe9\0\0",
-        lambda wav: wav[:40] + b"\xff" * 4 + wav[44:],
+        lambda wav: wav[:4] + b"\xff" * 4 + wav[8:40] + b"\xff" * 4 + wav[44:],
         lambda wav: wav[:40] + bytes(4) + wav[44:],
     ],
     ids=["an odd chunk first", "a Latin-1 title last", "written to a pipe", "never closed"],
 )
-def test_a_wav_file_as_recorders_leave_it(tmp_path, change):
+def test_a_wav_file_as_recorders_leave_it(tmp_path, change, caplog):
     speech.write_wav(path := tmp_path / "a.wav", tone(RATE))
     expected = read(path)
     path.write_bytes(change(path.read_bytes()))
     assert np.array_equal(read(path), expected)
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(
@@ -86,9 +89,54 @@ def test_a_wav_file_as_recorders_leave_it(tmp_path, change):
         (np.stack([tone(48000) + tone(48000, hertz=12000)] * 2, axis=1), 48000),
     ],
 )
-def test_arrays_need_no_pyav(array, rate, monkeypatch):
-    monkeypatch.setitem(sys.modules, "av", None)
+def test_arrays_of_each_type_and_rate_give_the_same_tone(array, rate, monkeypatch):
+    if rate is None:
+        monkeypatch.setitem(sys.modules, "av", None)  # only resampling needs it
     assert tiny.error(read(array, rate)[200:-200], tone(RATE)[200:-200]) < 1e-3
+
+
+def test_an_awkward_rate_takes_little_memory():
+    array = tone(767_999)
+    tracemalloc.start()
+    try:
+        assert tiny.error(read(array, 767_999)[200:-200], tone(RATE)[200:-200]) < 1e-3
+        assert tracemalloc.get_traced_memory()[1] < array.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.wav", "pcm_s16le"), ("a.m4a", "aac")])
+def test_bytes_and_open_files_read_as_their_path_does(tmp_path, name, codec):
+    data = (path := write(tmp_path / name, codec, 44100, "stereo")).read_bytes()
+    (written := io.BytesIO()).write(data)  # and so at its end
+    with path.open("rb") as file:
+        for given in (data, bytearray(data), written, file, SimpleNamespace(read=io.BytesIO(data).read)):
+            audio = open_audio(given)
+            for _ in range(2):
+                assert np.array_equal(np.concatenate(list(audio.chunks(RATE))), read(path))
+        assert not file.closed
+
+
+def test_channels_in_antiphase_do_not_cancel(tmp_path, caplog):
+    assert (
+        tiny.error(read(np.stack([tone(RATE), tone(RATE, hertz=700)])), (tone(RATE) + tone(RATE, hertz=700)) / 2) < 1e-6
+    )
+    assert not caplog.text
+    path = write(tmp_path / "a.wav", "pcm_s16le", RATE, "stereo", np.array([[1], [-1]], np.float32))
+    for audio in (path, np.stack([tone(RATE), -tone(RATE)]), np.outer(tone(RATE), [1.1, -0.9, -1, 1])):
+        caplog.clear()
+        assert tiny.error(read(audio), tone(RATE)) < 1e-3
+        assert caplog.text.count("in antiphase") == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "codec"), [("a.wav", "pcm_s16le"), ("a.flac", "flac"), ("a.mp3", "libmp3lame"), ("a.webm", "libopus")]
+)
+def test_a_file_that_is_cut_short_is_read_with_a_warning(tmp_path, caplog, name, codec):
+    read(data := write(tmp_path / name, codec, 48000, "mono").read_bytes())
+    assert not caplog.text
+    assert 0.2 < len(read(data[: len(data) * 2 // 3])) / RATE < 0.7
+    assert "cut short" in caplog.text
 
 
 def test_bad_audio_is_refused_with_its_cause(tmp_path, monkeypatch):
@@ -105,6 +153,9 @@ def test_bad_audio_is_refused_with_its_cause(tmp_path, monkeypatch):
         (tone(RATE) * 2**15, "Scale it"),
         (write(tmp_path / "unscaled.wav", "pcm_f32le", RATE, "mono", 2**15), "unscaled.wav reaches 16384"),
         (None, "Audio is a path, or an array"),
+        (b"", "is empty"),
+        (bytes(9000), "Raw PCM goes in as an array"),
+        (io.StringIO("a"), "open as text"),
     ]
     for audio, message in cases:
         with pytest.raises(EdgeLLMError, match=message):

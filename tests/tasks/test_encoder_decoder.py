@@ -229,7 +229,7 @@ class TestWhisper:
             (lambda m: m.transcribe(noise(1), language="klingon"), "no language 'klingon'"),
             (lambda m: m.transcribe(noise(1), prompt="Hello"), "takes no prompt"),
             (lambda m: m.transcribe(noise(1), beams=5), "Unknown setting 'beams'"),
-            (lambda m: m.transcribe(noise(1), timestamps="word"), "They mark segments"),
+            (lambda m: m.transcribe(noise(1), timestamps="token"), "True for segments"),
             (lambda m: m.transcribe(noise(0)), "no samples"),
             (lambda m: m.transcribe_batch("talk.wav"), "takes a list"),
         ],

@@ -92,6 +92,28 @@ def test_a_clip_of_over_a_minute_gives_transformers_long_form_transcript(name, w
     np.testing.assert_allclose([(each.start, each.end) for each in result.segments], times, atol=1e-6)
 
 
+@models(tiny_on_the_cpu=())
+def test_word_times_are_transformers_token_timestamps(name, where):
+    (model, processor), samples = original(name), speech.clip("short")[: 2 * speech.RATE]
+    heard = processor(samples, sampling_rate=speech.RATE, return_tensors="pt", return_attention_mask=True)
+    made = model.generate(**heard, language="en", return_timestamps=True, return_token_timestamps=True)
+    tokens, times = (made[key][0].tolist() for key in ("sequences", "token_timestamps"))
+    starts = [times[n - 1] for n, token in enumerate(tokens) if processor.decode(token).startswith(" ")]
+    words = compiled(name, where).transcribe(samples, "en", "word", **UNGUARDED).words
+    assert words[0].text == "Good"
+    assert [word.start for word in words] == pytest.approx(starts, abs=0.04)
+
+
+@models()
+def test_a_stream_gives_the_first_words_before_the_last_are_said(name, where):
+    chunks = iter(np.array_split(speech.clip("short"), 50))
+    segments = compiled(name, where).transcribe_stream(chunks)
+    assert next(segments).text.startswith("Good")
+    assert chunks.__length_hint__() > 15
+    *_, last = segments
+    assert (last.text[-5:], last.ends_utterance) == ("park.", True)
+
+
 @SLOW
 def test_the_command_writes_what_was_said(tmp_path, capsys):
     compiled(TINY, "cpu").save(tmp_path / "bundle")

@@ -13,6 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from edgellm.errors import UnsupportedError
 from edgellm.frontend.export import decomposed, export, refusing, tracing
 from edgellm.frontend.families import whisper
+from edgellm.frontend.families.alignment import alignment_graph
 from edgellm.frontend.families.whisper_rules import Rules
 from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.cache import TracingCache
@@ -71,7 +72,7 @@ class Decoder(TracedPart):
 
 
 def trace_encoder_decoder(source: Source) -> tuple[Module, dict[str, Any]]:
-    """A module with the graphs "encoder" and "body", and for speech "rules"; and the task's settings."""
+    """The graphs "encoder" and "body", and for speech "rules" and "alignment"; and the task's settings."""
     takes_audio = source.model.main_input_name != "input_ids"
     task = whisper.settings_of(source) if takes_audio else _text_settings(source)
     most, chunk = source.options.max_batch, min(source.options.prefill_chunk, source.context)
@@ -95,6 +96,8 @@ def trace_encoder_decoder(source: Source) -> tuple[Module, dict[str, Any]]:
         ranges = batch | {"tokens": Range(1, chunk, chunk)}
         graphs.append(_graph("body", "decoder", Decoder(hooks, source.context), inputs, ranges, source))
     if takes_audio:
+        if task["alignment_heads"]:
+            graphs.append(alignment_graph(graphs[-1], task["alignment_heads"]))
         logits = torch.zeros(rows, task["vocabulary"])
         inputs = {"logits": logits} | {name: ints(rows) for name in ("tokens", "past", "prompt_length", "timestamps")}
         graphs.append(_graph("rules", "logits_processor", Rules(task), inputs, batch, source))

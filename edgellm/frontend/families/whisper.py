@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -79,7 +80,21 @@ def settings(
         "tasks": tasks,
         "language": (generation.get("language") or _key_of(forced.get(1), languages)) if languages else None,
         "task": generation.get("task") or _key_of(forced.get(2), tasks) or "transcribe",
+        "alignment_heads": _alignment_heads(config, generation),
+        "median_filter_width": config.get("median_filter_width", 7),
     }
+
+
+def _alignment_heads(config: Mapping[str, Any], generation: Mapping[str, Any]) -> list[list[int]]:
+    """A distilled or pruned model may have kept its parent's list. It still transcribes, so that is no refusal."""
+    heads, width = generation.get("alignment_heads") or [], config.get("median_filter_width", 7)
+    known = [[n, m] for n in range(config["decoder_layers"]) for m in range(config["decoder_attention_heads"])]
+    if isinstance(heads, list) and all(head in known for head in heads) and width in range(1, 100, 2):
+        return [known[known.index(head)] for head in heads]
+    logging.getLogger("edgellm").warning(
+        "The checkpoint's alignment_heads or median_filter_width do not fit its decoder, so it will give no word times."
+    )
+    return []
 
 
 def _languages_and_tasks(

@@ -4,28 +4,28 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Annotated, Literal
 
 from fastapi import File, Response, UploadFile
 from fastapi.responses import PlainTextResponse
 from pydantic import ConfigDict, Field
 
-from edgellm.errors import EdgeLLMError
 from edgellm.generation.detokenizer import BROKEN
 from edgellm.server.channel import Channel
 from edgellm.server.context import Context, RequestContext
-from edgellm.server.errors import api_error, bad_field
+from edgellm.server.errors import bad_field
 from edgellm.server.fields import Fields, Share
 from edgellm.server.routing import new_router
 from edgellm.server.served import Served
-from edgellm.server.uploads import transcripts
+from edgellm.server.uploads import checked_options, transcripts
 from edgellm.server.wire import Json, event, event_stream, json_response
 from edgellm.tasks.subtitles import render
-from edgellm.tasks.transcribe_options import Prompts, TranscribeOptions
-from edgellm.tasks.transcript import Transcript
+from edgellm.tasks.transcribe_options import TranscribeOptions
+from edgellm.tasks.transcript import Segment, Transcript, Word
 
 router = new_router()
+GRANULARITIES = "timestamp_granularities[]"
 
 
 class TranslationForm(Fields):
@@ -41,29 +41,26 @@ class TranslationForm(Fields):
 
 
 class TranscriptionForm(TranslationForm):
-    granularities: list[Literal["segment"]] = Field([], alias="timestamp_granularities[]")
+    granularities: list[Literal["segment", "word"]] = Field([], alias="timestamp_granularities[]")
     chunking_strategy: Literal["auto"] | None = None
 
 
 def _options(form: TranslationForm, task: str, served: Served) -> TranscribeOptions:
-    """Each field is tried in turn, so that a refusal names the one at fault."""
     if form.stream and form.response_format not in ("json", "text"):
         raise bad_field("stream", f"A stream has only text, so it does not go with {form.response_format}.")
-    asked = TranscribeOptions()
     changes: dict[str, Json] = {
         "model": {"task": task},
         "language": {"language": form.language or None},
         "prompt": {"prompt": form.prompt},
         "response_format": {"timestamps": form.response_format not in ("json", "text")},
         # As in OpenAI's API, 0 rises where a window goes wrong.
-        "temperature": {"temperature": form.temperature or asked.temperature},
+        "temperature": {"temperature": form.temperature or TranscribeOptions.temperature},
     }
-    for field, change in changes.items():
-        try:
-            Prompts(served.model.manifest.task, served.model.tokenizer, asked := replace(asked, **change))
-        except EdgeLLMError as error:
-            raise api_error(error, field) from None
-    return asked
+    if isinstance(form, TranscriptionForm) and "word" in form.granularities:
+        if form.response_format in ("json", "text"):
+            raise bad_field(GRANULARITIES, "Word times need the response_format verbose_json, srt or vtt.")
+        changes[GRANULARITIES] = {"timestamps": "word"}
+    return checked_options(served.model, TranscribeOptions(), changes)
 
 
 async def _respond(form: TranslationForm, task: str, context: RequestContext) -> Response:
@@ -82,9 +79,20 @@ async def _respond(form: TranslationForm, task: str, context: RequestContext) ->
     if form.response_format == "verbose_json":
         names = {code: name for name, code in reversed(served.model.manifest.task["language_names"].items())}
         language = "english" if task == "translate" else names.get(transcript.language, transcript.language or "")
-        segments = [{"id": number, **asdict(segment)} for number, segment in enumerate(transcript.segments)]
+        segments = [_segment(number, segment) for number, segment in enumerate(transcript.segments)]
         body |= {"task": task, "language": language, "duration": transcript.seconds, "segments": segments}
+        if asked.timestamps == "word":
+            body["words"] = [_word(word) for word in transcript.words]
     return json_response(body)
+
+
+def _segment(number: int, segment: Segment) -> Json:
+    fields = {name: value for name, value in asdict(segment).items() if name not in ("words", "ends_utterance")}
+    return {"id": number, **fields} | ({"words": list(map(_word, segment.words))} if segment.words else {})
+
+
+def _word(word: Word) -> Json:
+    return {"word": word.text, "start": word.start, "end": word.end, "probability": word.probability}
 
 
 async def _events(channel: Channel[Transcript], context: RequestContext) -> AsyncIterator[str]:
