@@ -14,6 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import makers
 import numpy as np
 import tiny
 import torch
@@ -44,9 +45,9 @@ def by_llmcompressor(scheme, model, texts, folder):
 
 
 def by_modelopt(preset, model, texts, folder):
-    """The logits are those of its simulation, once siblings share their scales as they do in the export.
+    """The logits are those of its decoder. For INT4 it has none, so there they are those of its simulation.
 
-    It simulates NVFP4 only on a GPU.
+    That would not do for FP8, where it rounds some ties otherwise than the export does. NVFP4 needs a GPU.
     """
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export.unified_export_hf import export_hf_checkpoint, requantize_resmooth_fused_llm_layers
@@ -60,7 +61,10 @@ def by_modelopt(preset, model, texts, folder):
     requantize_resmooth_fused_llm_layers(simulated)
     mtq.disable_quantizer(simulated, "*input_quantizer")
     export_hf_checkpoint(model, export_dir=folder)
-    return tiny.logits(simulated, texts[0])
+    if "INT4" in preset:
+        return tiny.logits(simulated, texts[0])
+    decoded = makers.load(makers.decode("modelopt", folder, folder / "decoded"))
+    return tiny.logits(decoded, texts[0])
 
 
 @torch.no_grad()
