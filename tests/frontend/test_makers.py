@@ -75,7 +75,7 @@ def test_input_scales_mean_the_same(written, name):
 @pytest.mark.parametrize("kind", cases.SIMULATED)
 def test_modelopt_simulates_the_awq_model_that_we_decode(tmp_path, kind):
     """ModelOpt has no decoder for INT4, so its own checkpoint is read by the one in makers.py, and by edgellm."""
-    arrays, made = dict(SIMULATED[kind]), cases.model(kind, cases.SMALL)
+    arrays, made = dict(SIMULATED[kind]), cases.model(kind, cases.SIMULATED[kind])
     simulated, decoded, settings = (arrays.pop(key) for key in ("simulated", "decoded", "settings"))
     assert tiny.error(decoded, simulated) < 1e-4
     assert tiny.error(tiny.logits(made, cases.IDS), simulated) > 1e-3

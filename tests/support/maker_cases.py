@@ -30,7 +30,10 @@ KINDS = {
 }
 CASES = [(name, kind) for name in formats.FORMATS for kind in KINDS]
 STATIC_INPUTS = ["modelopt-nvfp4", "modelopt-fp8", "modelopt-mixed", "ct-nvfp4", "ct-fp8"]
-SIMULATED = ["qwen3", "qwen3.5"]  # in modelopt-awq
+SIMULATED = {  # in modelopt-awq, with one layer of each kind
+    "qwen3": SMALL | {"num_hidden_layers": 1},
+    "qwen3.5": SMALL | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+}
 IDS = formats.seeded("prompt").randint(3, 211, 24).tolist()
 INPUT_SCALES = (".input_scale", ".input_global_scale")
 

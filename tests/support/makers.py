@@ -331,7 +331,7 @@ def main(package, work, *chosen):
         if cases.writes(name, kind):
             PACKAGES[package][1](name, cases.model(kind), work / "theirs" / f"{name}-{kind}")
         if name == "modelopt-awq" and kind in cases.SIMULATED:
-            simulate_modelopt_awq(cases.model(kind, cases.SMALL), work / "simulated" / kind)
+            simulate_modelopt_awq(cases.model(kind, cases.SIMULATED[kind]), work / "simulated" / kind)
 
 
 if __name__ == "__main__":

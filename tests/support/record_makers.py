@@ -58,7 +58,7 @@ def settings_beside(ours, theirs):
 
 def simulation_of(work, kind):
     """ModelOpt's checkpoint, less the tensors that it left as they were, and the logits of two readings of it."""
-    folder, original = work / "simulated" / kind, cases.model(kind, cases.SMALL).state_dict()
+    folder, original = work / "simulated" / kind, cases.model(kind, cases.SIMULATED[kind]).state_dict()
     changed = {k: t for k, t in cases.tensors(folder).items() if k not in original or not t.equal(original[k])}
     settings = json.dumps(cases.settings(folder)["hf_quant_config.json"])
     return {key: tensor.numpy() for key, tensor in changed.items()} | dict(
