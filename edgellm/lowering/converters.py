@@ -9,6 +9,7 @@ import numpy as np
 
 from edgellm.ir import DType, Node, Size, Value, evaluate
 from edgellm.ir.ops import with_axis
+from edgellm.lowering.accumulation import exact_matmul
 from edgellm.lowering.network import Network, Tensor
 
 Converter = TypeVar("Converter", bound=Callable[..., Any])
@@ -156,27 +157,6 @@ def _topk(n: Network, node: Node, x: Tensor, k: int, axis: int, largest: bool) -
     operation = n.trt.TopKOperation.MAX if largest else n.trt.TopKOperation.MIN
     layer = n.layer("topk", x if node[0].rank > 1 else n.reshape(x, shape), operation, k, 1 << axis)
     return [layer.get_output(i) if node[0].rank > 1 else n.reshape(layer.get_output(i), (k,)) for i in (0, 1)]
-
-
-def _has_16_bits(value: Value) -> bool:
-    while value.op in ("cast", "reshape", "permute", "slice", "expand") and value.dtype is DType.F32:
-        value = value.node[0]
-    return value.dtype in (DType.F16, DType.BF16)
-
-
-def exact_matmul(n: Network, node: Node, multiply: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
-    """A matmul of the node's first two operands in which float32 means float32.
-
-    TensorRT-RTX rounds them to TF32's 11 bits whatever its flag says. So each is split into its first 8 bits, which
-    survive that, and the rest. Three matmuls then keep 19.
-    """
-    if not n.tensorrt.is_rtx or all(map(_has_16_bits, node.inputs[:2])):
-        return multiply(a, b)
-    a_high, b_high = (n.cast(n.cast(x, DType.BF16), DType.F32) for x in (a, b))
-    a_low, b_low = n.elementwise("SUB", a, a_high), n.elementwise("SUB", b, b_high)
-    coarse = multiply(a_high, b_high)
-    fine = n.elementwise("SUM", multiply(a_high, b_low), multiply(a_low, b))
-    return n.add("select", n.unary("ISINF", coarse), coarse, n.elementwise("SUM", coarse, fine))
 
 
 @converts("matmul")

@@ -61,6 +61,18 @@ def absorb_sibling_biases(graph: Graph) -> int:
     return rewrite(graph, absorb)
 
 
+def split_biases(graph: Graph) -> int:
+    """Adds each bias in an op of its own, whose reshape `declare_reshaped` can then remove."""
+
+    def split(b: Rewriter, node: Node) -> Value | None:
+        if node.op != "linear" or len(node.inputs) < 3 or node.output.dtype is not DType.F16:
+            return None
+        y = b.op("linear", node[0], node[1], None)
+        return b.add(y, b.reshape(node[2], (*[1] * (y.rank - 1), y.shape[-1])))
+
+    return rewrite(graph, split)
+
+
 def declare_reshaped(graph: Graph, weights: Collection[Value]) -> int:
     """Gives a live weight the shape that it is used in. TensorRT would launch a kernel to reshape each bias."""
     uses, declared = graph.uses(), set(weights)

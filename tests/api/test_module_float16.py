@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import edgellm
 from edgellm.lowering.packed_qkv import packed_slices
+from tests.lowering.test_accumulation import sums_of
 
 from .test_stock_modules import MODELS, make
 
@@ -72,8 +73,8 @@ def test_long_sums_are_in_float32(options, freeze, monkeypatch):
     module = Branches([nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 32))]).to(options["device"]).half()
     x = torch.randn(8, 8, 10, 10).to(options["device"]).half()
     call = edgellm.compile(module, example_inputs=x, freeze=freeze, **options)
-    sums = [(node.op, node.output.dtype.value) for node in ops_of(call, "conv", "linear")]
-    assert sums == [("conv", "float16"), ("linear", "float32"), ("conv", "float32"), ("linear", "float32")]
+    gemm = "MATRIX_MULTIPLY", "FLOAT"
+    assert sums_of(network_of(call)) == [("CONVOLUTION", "HALF"), gemm, ("CONVOLUTION", "FLOAT"), gemm]
     assert_as_exact_as_pytorch(call, module, x)
 
 

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 from edgellm.ir import Graph, Module
 from edgellm.lowering.build import Standalone, with_constants
 from edgellm.lowering.library import TensorRT
-from edgellm.passes.accumulation import accumulate_in_float32
-from edgellm.passes.epilogues import absorb_sibling_biases, declare_reshaped, flatten_gemms
+from edgellm.passes.epilogues import absorb_sibling_biases, declare_reshaped, flatten_gemms, split_biases
 from edgellm.passes.freeze import fold_batch_norms
 from edgellm.passes.half_attention import ends_attention, use_half_attention
 from edgellm.passes.half_gelu import use_half_gelu
@@ -56,7 +55,7 @@ def module_network(module: Module, tensorrt: TensorRT, constants: Arrays | None 
         absorb_sibling_biases(graph)
     flatten_gemms(graph)
     use_half_gelu(graph)
-    accumulate_in_float32(graph, convolutions=tensorrt.is_rtx)
+    split_biases(graph)
     declare_reshaped(graph, weights)
     uses = graph.uses()
     fixed = [value for value in graph.inputs if constants and value.role == "weight" and uses[value]]
