@@ -158,6 +158,7 @@ def test_a_lean_install_runs_the_processors_of_images(lean, tmp_path):
         "gemma3",
         "gemma4",
         "paligemma",
+        "lfm2_vl",
     ):
         stock = seeing.processor(name)
         seeing.save_processor(name, stock, tmp_path / name)

@@ -26,6 +26,7 @@ from edgellm.generation.control_tokens import map_text
 
 Description = Mapping[str, Any]  # "class" and "settings", and the same for its image processor under "image_..."
 RAW_PIXELS = {"do_rescale": False, "do_normalize": False}
+NAFLEX = "naflex"  # in place of a class's path, for the one backend that is ours
 _CLASS = re.compile(r"(transformers\.models\.\w+\.(?:image_)?processing_\w+)\.(\w+Processor(?:Pil)?)")
 _MEDIA = re.compile(r"(\w*image|boi|img|video|audio)(_placeholder)?_token")
 _PASSED = ("add_special_tokens", "return_token_type_ids", "return_offsets_mapping")  # so nothing is padded or cut
@@ -104,6 +105,10 @@ def image_processor(description: Description) -> Any:
 
 def find_class(path: str) -> Any:
     """From its own module, since transformers' index hides some that need no torchvision behind a check for it."""
+    if path == NAFLEX:
+        from edgellm.generation.naflex_processor import NaflexImageProcessorPil  # transformers is slow to import
+
+        return NaflexImageProcessorPil
     if not (found := _CLASS.fullmatch(path)):
         raise BundleError(f"{path!r} is not a processor of transformers. Export the bundle again.")
     try:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from edgellm.ir import DType, Node, Size, Value, evaluate
+from edgellm.ir import DType, Node, Size, evaluate
 from edgellm.ir.ops import with_axis
 from edgellm.lowering.accumulation import exact_matmul
 from edgellm.lowering.network import Network, Tensor

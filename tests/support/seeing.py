@@ -15,6 +15,7 @@ from tiny_vision import image, messages
 from tokenizers import processors
 from transformers import AutoConfig, AutoModelForImageTextToText, ProcessorMixin
 
+from edgellm.frontend.checkpoint.vision_settings import image_class
 from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.skeleton import without_missing_towers
 from edgellm.generation.image_processor import find_class
@@ -63,6 +64,7 @@ _TOWER = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "h
 _TOWER |= {"num_attention_heads": 4, "num_key_value_heads": 4, "position_embedding_size": 64}
 _TWO_KINDS = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA4 = {"images": {"max_soft_tokens": 70}, "text": {"use_bidirectional_attention": "vision"}}
+NAFLEX_TILES = {"tile_size": 64, "max_tiles": 4, "min_image_tokens": 2, "max_image_tokens": 6}
 _SIXTEEN = {"num_image_tokens": 16}
 # What makes a default processor agree with a tiny model: changes to the "config", its "vision" and "text" parts, the
 # "processor" and its part for "images". A "token" is the one that the tower's rows stand for.
@@ -94,6 +96,7 @@ CHANGES = {
     "internvl": _INTERN,
     "janus": _fixed(processor=_SIXTEEN) | {"vision": {"image_size": 56, "patch_size": 14, "projection_dim": 64}},
     "kimi_k25": {"config": {"projection_hidden_size": 64}},
+    "lfm2_vl": {"images": NAFLEX_TILES, "vision": {"num_patches": 36}, "config": {"projector_hidden_size": 64}},
     "llama4": _fixed(max_patches=4) | {"token": "<|patch|>"},
     "llava_onevision": _fixed(processor=_SIXTEEN | _FEW, config=_PINS | _FEW, **_PINS),
     "llava_onevision1_5": {"images": {"temporal_patch_size": 1}},
@@ -135,8 +138,8 @@ def processor(model_type):
     """Its parts for video and sound are left out, since those need torchvision."""
     changes = CHANGES.get(model_type, {})
     kind = find_class(compat.class_path(changes.get("class") or compat.processor_name(model_type)))
-    name = (changes.get("image_class") or compat.image_processor_name(model_type)).removesuffix("Pil")
-    images = find_class(compat.class_path(f"{name}Pil") or compat.class_path(name))(**changes.get("images", {}))
+    name = changes.get("image_class") or compat.image_processor_name(model_type)
+    images = find_class(image_class(name))(**changes.get("images", {}))
     parts = dict.fromkeys(kind.get_attributes()) | {"image_processor": images, "tokenizer": _tokenizer(kind)}
     with (
         mock.patch.object(ProcessorMixin, "check_argument_for_proper_class"),
@@ -171,7 +174,8 @@ def save_processor(model_type, made, folder):
     made.tokenizer.save_pretrained(folder)
     own = {"processor_class": type(made).__name__, **CHANGES.get(model_type, {}).get("processor", {})}
     (Path(folder) / "processor_config.json").write_text(json.dumps(own))
-    (Path(folder) / "preprocessor_config.json").write_text(made.image_processor.to_json_string())
+    published = made.image_processor.to_json_string().replace("NaflexImageProcessor", "Lfm2VlImageProcessor")
+    (Path(folder) / "preprocessor_config.json").write_text(published)
 
 
 @without_missing_towers()

@@ -5,12 +5,15 @@ import io
 import json
 import math
 import socket
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import tiny_vision
 import torch
+import transformers
 from PIL import Image
+from seeing import NAFLEX_TILES
 from tiny_vision import IDS, PREPROCESSOR, image, messages
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
@@ -18,6 +21,7 @@ from edgellm import EdgeLLMError
 from edgellm.base.options import Options
 from edgellm.frontend.source import Source
 from edgellm.generation.image_processor import image_processor
+from edgellm.generation.naflex_processor import NaflexImageProcessorPil
 from edgellm.tasks.image_files import read_image
 from edgellm.tasks.images import encode_images
 from edgellm.tasks.patches import fitted_size
@@ -143,6 +147,36 @@ def test_a_file_is_read_as_a_viewer_shows_it(kind):
     data, expected = FILES[kind]
     for source in (data, Image.open(io.BytesIO(data))):
         assert np.array_equal(read_image(source, "it"), expected)
+
+
+# What transformers' torchvision backend gives: the rows of tiles, and each tile's rows and columns of patches.
+NAFLEX = {
+    (20, 30): (1, [[4, 4]]),
+    (70, 110): (1, [[4, 6]]),
+    (130, 60): (1, [[6, 2]]),
+    (90, 150): (1, [[4, 4], [4, 4], [2, 6]]),
+    (200, 200): (2, [[4, 4]] * 5),
+    (64, 300): (1, [*[[4, 4]] * 4, [2, 10]]),
+}
+
+
+@pytest.mark.parametrize("size", NAFLEX)
+def test_our_own_backend_cuts_an_image_as_the_stock_one_does(size):
+    given = NaflexImageProcessorPil(**NAFLEX_TILES)([picture := image(*size)], return_row_col_info=True)
+    assert (*given["image_rows"], given["spatial_shapes"].tolist()) == NAFLEX[size]
+    rows, columns = given["spatial_shapes"][-1]
+    assert given["pixel_attention_mask"][-1].tolist() == [n < rows * columns for n in range(24)]
+    whole = np.asarray(picture.resize((16 * columns, 16 * rows), Image.Resampling.BILINEAR)) / 127.5 - 1
+    assert np.allclose(given["pixel_values"][-1, columns + 1], whole[16:32, 16:32].ravel(), atol=1e-6)
+
+
+@pytest.mark.skipif(not find_spec("torchvision"), reason="the stock backend needs torchvision")
+@pytest.mark.parametrize("settings", [{}, NAFLEX_TILES, {"do_image_splitting": False}, {"use_thumbnail": False}])
+def test_our_own_backend_gives_the_stock_ones_pixels_to_one_level(settings):
+    stock, images = transformers.Lfm2VlImageProcessor(**settings), [[image(*size) for size in (*NAFLEX, (900, 700))]]
+    ours = NaflexImageProcessorPil.from_dict(stock.to_dict())(images, return_row_col_info=True)
+    for name, expected in stock(images, return_row_col_info=True, return_tensors="pt").items():
+        np.testing.assert_allclose(ours[name], expected, atol=1.01 / 127.5)
 
 
 def test_a_huge_image_is_reduced_a_strip_at_a_time(monkeypatch):

@@ -4,7 +4,6 @@ import functools
 import json
 import os
 from dataclasses import replace
-from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -12,7 +11,6 @@ import seeing
 import sessions
 import tiny
 import torch
-import transformers
 from emulator.device import TARGET
 from harness import Case
 from seeing import ONE, TWO
@@ -33,9 +31,10 @@ FAMILIES = {
     "paligemma": "a prompt that is bidirectional throughout, and no chat template",
     "mistral3": "whole images of any size",
     "qwen3_vl": "features for the first layers too",
+    "lfm2_vl": "tiles that are partly padding, from a processor of our own",
 }
 # On the CPU, EDGELLM_TEST_SLOW runs these, and gives every family's engines a trial build.
-MORE = ("smolvlm", "llava", "llava_next", "internvl", "glm4v", "gemma4", "lfm2_vl")
+MORE = ("smolvlm", "llava", "llava_next", "internvl", "glm4v", "gemma4")
 SLOW = bool(os.environ.get("EDGELLM_TEST_SLOW"))
 SHAPE = {"max_batch": 2, "max_context": 320, "prefill_chunk": 80, "vision": True}
 GEMMA, SMALL = pytest.mark.xdist_group("tower-gemma3"), pytest.mark.xdist_group("tower-llava_onevision")
@@ -47,8 +46,6 @@ ON_THE_CPU += [(name, "cpu") for name in MORE if SLOW]
 def saved(tmp_path_factory):
     @functools.cache
     def make(name):
-        if name == "lfm2_vl" and (not find_spec("torchvision") or transformers.__version__.startswith("5.17.")):
-            pytest.skip("its processor needs torchvision, and in transformers 5.17 its tower branches on data")
         return (folder := tmp_path_factory.mktemp(name)), *seeing.save(name, folder)
 
     return make

@@ -14,7 +14,7 @@ from edgellm.base.options import Options
 from edgellm.errors import CheckpointError, EdgeLLMError, UnsupportedError, first_line
 from edgellm.frontend.checkpoint.files import read_json
 from edgellm.frontend.hf import compat
-from edgellm.generation.image_processor import find_class, image_processor
+from edgellm.generation.image_processor import NAFLEX, find_class, image_processor
 
 _QWEN2 = {"min_pixels": 56**2, "max_pixels": 3584**2, "image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}
 _QWEN3 = {"min_pixels": 256**2, "max_pixels": 4096**2, "image_mean": 0.5, "image_std": 0.5}
@@ -26,6 +26,7 @@ PUBLISHED: dict[str, dict[str, Any]] = {
     "qwen3_5_moe": _QWEN3,
 }
 _FILES = ("processor_config.json", "preprocessor_config.json")
+_OWN_BACKENDS = {"Lfm2VlImageProcessor": NAFLEX}
 _SAME_FOR_IMAGES = {"SmolVLMProcessor": "Idefics3Processor"}  # the first needs a package that only its videos use
 
 
@@ -58,8 +59,7 @@ def describe_processor(config: Any, folder: Path | None) -> dict[str, Any]:
         name = own.get("processor_class") or stored.get("processor_class") or compat.processor_name(config.model_type)
         path = _path(_SAME_FOR_IMAGES.get(name or "", name))
         image_name = stored.get("image_processor_type") or compat.image_processor_name(config.model_type)
-        image_name = image_name.removesuffix("Fast").removesuffix("Pil")
-        image_path = compat.class_path(f"{image_name}Pil") or _path(image_name)
+        image_path = image_class(image_name)
         kind = find_class(path)
         taken = inspect.signature(kind.__init__).parameters.keys() - {*kind.get_attributes(), "chat_template"}
         settings = json.loads(image_processor({"image_class": image_path, "image_settings": stored}).to_json_string())
@@ -69,6 +69,12 @@ def describe_processor(config: Any, folder: Path | None) -> dict[str, Any]:
         raise bad_settings(folder, first_line(error)) from error
     own = {key: value for key, value in own.items() if key in taken}
     return {"class": path, "settings": own, "image_class": image_path, "image_settings": settings}
+
+
+def image_class(name: str) -> str:
+    """The backend of this image processor that needs no torch, if it has one."""
+    name = name.removesuffix("Fast").removesuffix("Pil")
+    return compat.class_path(f"{name}Pil") or _OWN_BACKENDS.get(name) or _path(name)
 
 
 def bad_settings(folder: Path | None, cause: str) -> CheckpointError:

@@ -54,8 +54,12 @@ def _version(package: str) -> str:
     return str(importlib.import_module(package).__version__)
 
 
+def release(package: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", _version(package))[:2]))
+
+
 def is_untested(package: str) -> bool:
-    return tuple(map(int, re.findall(r"\d+", _version(package))[:2])) > NEWEST_TESTED[package]
+    return release(package) > NEWEST_TESTED[package]
 
 
 def way_back(package: str) -> str:

@@ -18,6 +18,7 @@ from edgellm.errors import UnsupportedError
 from edgellm.frontend.export import decomposed, export, refusing, tracing
 from edgellm.frontend.families.vision.probe import normalisation, probe
 from edgellm.frontend.hf import compat
+from edgellm.frontend.hf.naflex import traceable_grids
 from edgellm.frontend.hf.vision_hooks import PatchHooks, TileHooks
 from edgellm.frontend.hf.vision_step import check_merge, feature_owner, image_features, unusable
 from edgellm.frontend.source import Source
@@ -100,7 +101,7 @@ class TileTower(nn.Module):
     def forward(self, tile: Mapping[str, Tensor]) -> Tensor:
         hooks, given = TileHooks(self.model), dict[str, Any]()
         given |= {name: array.to(self.types[name]) for name, array in tile.items()}
-        with hooks.installed(), ExitStack() as stack:
+        with hooks.installed(), traceable_grids(self.model), ExitStack() as stack:
             if self.mosaic:
                 given["image_sizes"] = unusable(next(iter(tile.values())), (1, 2), "a tower that reads image_sizes")
                 stack.enter_context(compat.patch(feature_owner(self.model), "pack_image_features", _unjoined))
