@@ -9,20 +9,31 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+Run = tuple[int, int, int, Sequence[int]]  # its first place, its rows and columns of tokens, and each moment's time
 
-def rope_shift(length: int, images: Sequence[tuple[int, int, int]]) -> tuple[NDArray[np.int32], int]:
-    """Multimodal RoPE: each token's time, row and column less its place, and that shift for all text after the images.
 
-    Each image is its first place, and its rows and columns of tokens. It is one moment, whose rows and columns count
-    from where it starts. Text goes on past its longer side.
+def rope_shift(length: int, runs: Sequence[Run]) -> tuple[NDArray[np.int32], int]:
+    """Multimodal RoPE: each token's time, row and column less its place, and that shift for all text after the runs.
+
+    All three count from where a run starts, and text goes on past the greatest. An image is one moment.
     """
-    shift, now = np.zeros((length, 3), np.int32), 0
-    for start, rows, columns in images:
-        count = rows * columns
-        shift[start : start + count] = now + np.indices((1, rows, columns)).reshape(3, -1).T - np.arange(count)[:, None]
-        now += max(rows, columns) - count
-        shift[start + count :] = now
+    shift, now, end = np.zeros((length, 3), np.int32), 0, 0
+    for start, rows, columns, times in sorted(runs):
+        own = np.stack(np.meshgrid(times, range(rows), range(columns), indexing="ij"), -1).reshape(-1, 3)
+        shift[end:start], end = now, start + len(own)
+        shift[start:end] = now + own - np.arange(len(own))[:, None]
+        now += int(own.max()) + 1 - len(own)
+    shift[end:] = now
     return shift, now
+
+
+def video_runs(places: NDArray[Any], rows: int, columns: int, seconds: float, rate: float) -> list[Run]:
+    """Moments that are `seconds` apart. If text stands between them, such as a timestamp, each is a run of its own."""
+    starts = places[:: rows * columns].tolist()
+    if places[-1] - places[0] >= len(places):
+        return [(start, rows, columns, [0]) for start in starts]
+    step = np.float32(rate) * np.float32(seconds) if rate else 1
+    return [(starts[0], rows, columns, (np.arange(len(starts), dtype=np.float32) * step).astype(int).tolist())]
 
 
 class Mosaic:

@@ -26,6 +26,7 @@ from edgellm.generation.control_tokens import map_text
 
 Description = Mapping[str, Any]  # "class" and "settings", and the same for its image processor under "image_..."
 RAW_PIXELS = {"do_rescale": False, "do_normalize": False}
+VIDEO = -1  # in place of an image token that is part of a video
 NAFLEX = "naflex"  # in place of a class's path, for the one backend that is ours
 _CLASS = re.compile(r"(transformers\.models\.\w+\.(?:image_)?processing_\w+)\.(\w+Processor(?:Pil)?)")
 _MEDIA = re.compile(r"(\w*image|boi|img|video|audio)(_placeholder)?_token")
@@ -49,6 +50,15 @@ class Processed(NamedTuple):
         return np.array(values if ids == self.tokens else [known.get(x, values[-1]) for x in self.tokens], np.int32)
 
 
+class Clip(NamedTuple):
+    """What a processor must know of a video to write its tokens."""
+
+    frames: int
+    fps: float
+    tokens: int  # of each frame, or stack of frames
+    grid: tuple[int, int, int]  # its stacks, and any rows and columns of patches
+
+
 class Processor:
     """For one thread."""
 
@@ -57,13 +67,16 @@ class Processor:
         self.tokenizer, self._recorder, self._cut = tokenizer, _Recorder(tokenizer), uuid.uuid4().hex
         self.image_processor = image_processor(description)
         parts = dict.fromkeys(kind.get_attributes()) | {"image_processor": self.image_processor}
+        parts |= {"video_processor": self.image_processor} if "video_processor" in parts else {}  # for its sizes
         self._stock = kind(**parts | {"tokenizer": self._recorder}, **copy.deepcopy(description["settings"]))
         named = [str(value) for name, value in vars(self._stock).items() if _MEDIA.fullmatch(name)]
-        named += [] if image_token is None else [str(tokenizer.convert_ids_to_tokens(image_token))]
-        self.placeholders = {text for text in named if len(text) > 2 and not text[0].isalnum()}
+        self._image_token = image_token
+        self._image_text = "" if image_token is None else str(tokenizer.convert_ids_to_tokens(image_token))
+        self.placeholders = {text for text in (*named, self._image_text) if len(text) > 2 and not text[0].isalnum()}
+        self.video_token = str(getattr(self._stock, "video_token", None) or "")
 
     def render(self, messages: Sequence[Any], chat_template_kwargs: TemplateKwargs = None) -> str:
-        """An image's part is {"type": "image"}. A message that spells a placeholder is cut there, and so stays text."""
+        """A part is {"type": "image"} or "video". A message that spells a placeholder is cut there, and stays text."""
         check_messages(messages)
         spelled = re.compile(f"(?=(?:{'|'.join(map(re.escape, self.placeholders)) or '(?!)'})).")
         messages = map_text(messages, lambda text: spelled.sub(lambda found: found[0] + self._cut, text))
@@ -82,21 +95,41 @@ class Processor:
         content = [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
         return self(self.render([{"role": "user", "content": content}]), images)
 
-    def __call__(self, text: str, images: Sequence[Any], **image_settings: Any) -> Processed:
-        """As the stock `apply_chat_template` calls it."""
+    def __call__(
+        self, text: str, images: Sequence[Any], clips: Sequence[Clip] = (), **image_settings: Any
+    ) -> Processed:
+        """As the stock `apply_chat_template` calls it. A video's rows stand at tokens that are VIDEO."""
         opened = (first := self.tokenizer.bos_token) and text.startswith(first)
         settings: dict[str, Any] = {"add_special_tokens": False} if opened else {}
         settings["return_tensors"] = None if type(self.image_processor).__name__.endswith("Pil") else "pt"
-        batch = [list(images)] if self.tokenizer.chat_template else list(images)
+        batch, mark = [list(images)] if self.tokenizer.chat_template else list(images), uuid.uuid4().hex
         try:
-            outputs = dict(self._stock(text=[text], images=batch, **settings, **image_settings))
+            if clips:
+                (text,), _ = self._stock.get_text_with_replacements([text], [], [self._video(x, mark) for x in clips])
+            outputs = dict(self._stock(text=[text], images=batch if images else None, **settings, **image_settings))
             (expanded,), special = self._recorder.texts, self._recorder.special
         except Exception as error:  # a processor may raise anything
             cause = self.plain(first_line(error))
             raise EdgeLLMError(f"{type(self._stock).__name__} refused the images ({cause}).") from error
-        pieces = enumerate(expanded.split(self._cut))
-        encode = self.tokenizer.encode
-        return Processed([x for n, p in pieces for x in encode(p, add_special_tokens=special and not n)], outputs)
+        spans = expanded.split(mark)
+        spans[1::2] = [self._image_text * int(count) for count in spans[1::2]]
+        pieces, encode = enumerate("".join(spans).split(self._cut)), self.tokenizer.encode
+        tokens = [x for n, p in pieces for x in encode(p, add_special_tokens=special and not n)]
+        if clips:  # the decoder takes their tokens for those of images
+            types, ids = self._stock.create_mm_token_type_ids([tokens]), np.array(tokens)
+            in_video = np.repeat(np.arange(len(spans)) % 2, [span.count(self._image_text) for span in spans]) == 1
+            ids[np.flatnonzero(ids == self._image_token)[in_video]] = VIDEO
+            outputs |= {"input_ids": [tokens := ids.tolist()], "mm_token_type_ids": types}
+        return Processed(tokens, outputs)
+
+    def _video(self, clip: Clip, mark: str) -> str:
+        """The processor's own text, with any timestamps. Each run of placeholders is its length between two marks."""
+        metadata = importlib.import_module("transformers.video_utils").VideoMetadata(clip.frames, clip.fps)
+        metadata.frames_indices = [*range(clip.frames)]
+        given = {"video_metadata": [metadata], "video_grid_thw": np.array([clip.grid])}
+        given |= {"num_soft_tokens_per_video": [clip.tokens], "pixel_values_videos": np.empty((1, clip.frames, 0))}
+        text = self._stock.replace_video_token(given, 0).replace(self.video_token, one := self._image_text)
+        return re.sub(f"(?:{re.escape(one)})+", lambda run: f"{mark}{len(run[0]) // len(one)}{mark}", text)
 
 
 def image_processor(description: Description) -> Any:
@@ -138,7 +171,7 @@ def _import(module: str) -> Any:
 
 @cache
 def _unchecked(kind: Any) -> Any:
-    """The parts for video and sound are left out, and the tokenizer is a stand-in."""
+    """The part for sound is left out, and the tokenizer and the part for video are stand-ins."""
     return type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
 
 

@@ -1,4 +1,4 @@
-"""Chat messages with images, to tokens and the parts that the tower encodes."""
+"""Chat messages with images and videos, to tokens and the parts that the tower encodes."""
 
 from __future__ import annotations
 
@@ -6,32 +6,36 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from edgellm.bundle.migrations import migrate_images
 from edgellm.errors import ContextLengthError, EdgeLLMError
 from edgellm.generation.chat_template import TemplateKwargs
-from edgellm.generation.image_layout import rope_shift
-from edgellm.generation.image_processor import RAW_PIXELS, Processed, Processor, image_processor
+from edgellm.generation.image_layout import Run, rope_shift, video_runs
+from edgellm.generation.image_processor import RAW_PIXELS, VIDEO, Processed, Processor, image_processor
 from edgellm.generation.prompts import check_text, needs_tokenizer
 from edgellm.tasks.image_files import read_image
 from edgellm.tasks.patches import fitted_size, grids_of, patch_parts
 from edgellm.tasks.tiles import Settings, mosaic_parts, tile_parts
 from edgellm.tasks.tower import ImagePrompt, Part
+from edgellm.tasks.videos import Video, read_video, video_settings
 
 _IMAGE_TYPES = ("image", "image_url", "input_image")
 _IMAGE_KEYS = ("image", "image_url", "path", "url", "base64")
-_OTHER_MEDIA = ("video", "video_url", "audio", "audio_url", "input_audio")
+_VIDEO_TYPES = ("video", "video_url")
+_SOUND_TYPES = ("audio", "audio_url", "input_audio")
 
 
 def has_media(prompt: Any) -> bool:
     """Whether `prompt` is messages with an image, a video or a sound, which a chat template might drop in silence."""
     messages = prompt if isinstance(prompt, list | tuple) and needs_tokenizer(prompt) else ()
-    return any(_is_image(part) or _other_medium(part) for message in messages for part in _parts(message))
+    return bool(_parts_of(messages, (*_IMAGE_TYPES, *_VIDEO_TYPES, *_SOUND_TYPES)))
 
 
 def is_bare(prompt: Any, tokenizer: Any) -> bool:
@@ -40,7 +44,8 @@ def is_bare(prompt: Any, tokenizer: Any) -> bool:
 
 
 def image_parts(messages: Sequence[Any]) -> list[Any]:
-    return [part for message in messages for part in _parts(message) if _is_image(part)]
+    """Those of videos too."""
+    return _parts_of(messages, (*_IMAGE_TYPES, *_VIDEO_TYPES))
 
 
 def encode_images(
@@ -56,19 +61,19 @@ def encode_images(
         )
     if tokenizer is None:
         raise EdgeLLMError("This model came with no tokenizer, so it cannot take messages.")
-    sources, settings = [_source(part) for part in image_parts(messages)], migrate_images(settings)
-    processor = Processor(settings["processor"], tokenizer, settings["image_token"])
+    sources, settings = [_source(part) for part in _parts_of(messages, _IMAGE_TYPES)], migrate_images(settings)
+    clips = _parts_of(messages, _VIDEO_TYPES)
+    description = settings["processor"] | ({"class": video_settings(settings)["class"]} if clips else {})
+    processor = Processor(description, tokenizer, settings["image_token"])
     text = processor.render(bare, chat_template_kwargs)
     check_text(processor.plain(text), tokenizer, context)
-    if len(sources) not in (counts := [text.count(each) for each in processor.placeholders] or [len(sources)]):
-        raise EdgeLLMError(
-            f"The messages hold {len(sources)} image(s), but the model's chat template left room for {max(counts)}. "
-            "Put images in user messages, and check that the checkpoint has its makers' chat template."
-        )
-    images, changes = _read(sources, processor, settings, context)
-    processed = processor(text, images, **changes)
-    _check_length(len(processed.tokens), _name(sources[-1], len(sources)), context)
-    return _prompt(processed, images, settings)
+    _check_room(text, processor.placeholders - {processor.video_token}, len(sources), "image")
+    _check_room(text, {processor.video_token}, len(clips), "video")
+    reader = _Reader(processor, settings, context)
+    images, videos = reader.images(sources), [reader.video(part, f"video {n}") for n, part in enumerate(clips, 1)]
+    processed = processor(text, images, [video.clip for video in videos], **reader.changes)
+    _check_length(len(processed.tokens), f"video {len(clips)}" if clips else _name(sources[-1], len(sources)), context)
+    return _prompt(processed, images, videos, settings)
 
 
 def sample_parts(settings: Settings, tokenizer: Any) -> tuple[dict[str, Any], list[Part]]:
@@ -85,28 +90,61 @@ def sample_parts(settings: Settings, tokenizer: Any) -> tuple[dict[str, Any], li
     return {name: stock.array(name) for name in settings["arrays"]}, _cut(processed, [image], settings)
 
 
-def _read(
-    sources: Sequence[Any], processor: Processor, settings: Settings, context: int
-) -> tuple[list[Image.Image], dict[str, Any]]:
-    """The images, and any change to the processor's settings. It stops soon after the context is full."""
-    images, length, changes = [], 0, dict[str, Any](RAW_PIXELS if settings.get("raw_pixels") else {})
-    bounds = settings["processor"]["image_settings"].get("size") or {}
-    for number, source in enumerate(sources, 1):
-        image = read_image(source, name := _name(source, number))
-        if "max_tokens" in settings:
-            if (tokens := _count(image, processor, settings)) > settings["max_tokens"]:
-                image = image.resize(fitted_size(image.size, settings), processor.image_processor.resample)
-                tokens = image.width * image.height // (settings["patch_size"] * settings["merge_size"]) ** 2
-                message = "Scaled %s to %d by %d pixels, since this model was compiled with max_image_tokens=%d."
-                logging.getLogger("edgellm").warning(message, name, *image.size, settings["max_tokens"])
-                if image.width * image.height < (bounds.get("shortest_edge") or 0):  # or it would be scaled up again
-                    bounds = changes["size"] = {**bounds, "shortest_edge": image.width * image.height}
-            length += tokens
-        images.append(image)
-        if "max_tokens" not in settings and 4 <= number < len(sources) and number.bit_count() == 1:
-            length = processor.alone(images).tokens.count(settings["image_token"])
-        _check_length(length, name, context)
-    return images, changes
+def _check_room(text: str, placeholders: set[str], wanted: int, kind: str) -> None:
+    if wanted and wanted not in (counts := [text.count(each) for each in placeholders] or [wanted]):
+        raise EdgeLLMError(
+            f"The messages hold {wanted} {kind}(s), but the model's chat template left room for {max(counts)}. "
+            f"Put {kind}s in user messages, and check that the checkpoint has its makers' chat template."
+        )
+
+
+class _Reader:
+    """Reads the images and videos of one prompt. It stops soon after the context is full."""
+
+    def __init__(self, processor: Processor, settings: Settings, context: int) -> None:
+        self.processor, self.settings, self.context, self.length = processor, settings, context, 0
+        self.changes = dict[str, Any](RAW_PIXELS if settings.get("raw_pixels") else {})  # to the processor's settings
+        self._scaled: set[str] = set()
+
+    def images(self, sources: Sequence[Any]) -> list[Image.Image]:
+        images, any_size = [], "max_tokens" in self.settings
+        for number, source in enumerate(sources, 1):
+            image, tokens = self._fitted(read_image(source, name := _name(source, number)), name)
+            images.append(image)
+            if not any_size and 4 <= number < len(sources) and number.bit_count() == 1:
+                self.length = self.processor.alone(images).tokens.count(self.settings["image_token"])
+            self._add(name, tokens)
+        return images
+
+    def video(self, part: Mapping[str, Any], name: str) -> Video:
+        def cut(frame: Image.Image) -> Processed:
+            frame, own = self._fitted(frame, name)[0], self.settings["video"]["frame_settings"]
+            return Processed([], dict(self.processor.image_processor([frame], **self.changes, **own)))
+
+        return read_video(part, name, self.settings, cut, partial(self._add, name))
+
+    def _add(self, name: str, tokens: int) -> None:
+        self.length += tokens
+        _check_length(self.length, name, self.context)
+
+    def _fitted(self, image: Image.Image, name: str) -> tuple[Image.Image, int]:
+        """With its tokens, for a tower that takes any size."""
+        settings = self.settings
+        if "max_tokens" not in settings:
+            return image, 0
+        if (tokens := _count(image, self.processor, settings)) <= settings["max_tokens"]:
+            return image, tokens
+        image = image.resize(fitted_size(image.size, settings), self.processor.image_processor.resample)
+        if name not in self._scaled:
+            self._scaled.add(name)
+            message = "Scaled %s to %d by %d pixels, since this model was compiled with max_image_tokens=%d."
+            logging.getLogger("edgellm").warning(message, name, *image.size, settings["max_tokens"])
+        bounds = self.changes.get("size") or settings["processor"]["image_settings"].get("size") or {}
+        if (pixels := image.width * image.height) < (
+            bounds.get("shortest_edge") or 0
+        ):  # or it would be scaled up again
+            self.changes["size"] = {**bounds, "shortest_edge": pixels}
+        return image, pixels // (settings["patch_size"] * settings["merge_size"]) ** 2
 
 
 def _count(image: Image.Image, processor: Processor, settings: Settings) -> int:
@@ -132,16 +170,15 @@ def _cut(processed: Processed, images: Sequence[Image.Image], settings: Settings
     return (mosaic_parts if settings["layout"] == "mosaic" else tile_parts)(processed, settings)
 
 
-def _prompt(processed: Processed, images: Sequence[Image.Image], settings: Settings) -> ImagePrompt:
-    tokens, parts = processed.tokens, _cut(processed, images, settings)
-    pictured = np.equal(tokens, settings["image_token"])
-    found, edges = np.flatnonzero(pictured), [0, *accumulate(part.length for part in parts)]
-    if len(found) != edges[-1]:
-        raise EdgeLLMError(
-            f"The prompt has {len(found):,} image tokens, and its images have {edges[-1]:,} rows. Check that the "
-            "checkpoint has its makers' tokenizer and processor."
-        )
-    places = [found[start:stop] for start, stop in pairwise(edges)]
+def _prompt(
+    processed: Processed, images: Sequence[Image.Image], videos: Sequence[Video], settings: Settings
+) -> ImagePrompt:
+    """The decoder takes a video's tokens for those of images."""
+    ids, stills = np.array(processed.tokens), _cut(processed, images, settings) if images else []
+    frames = [part for video in videos for part in video.parts]
+    places = _places(ids == settings["image_token"], stills) + _places(ids == VIDEO, frames)
+    pictured = (ids == settings["image_token"]) | (ids == VIDEO)
+    tokens, found = np.where(pictured, settings["image_token"], ids).tolist(), np.flatnonzero(pictured)
     by_token = {f"image_{name}": processed.by_token(name) for name in settings["by_token"]}
     blocks = []
     for name in settings.get("block_types", ()):  # a run of one type that holds an image
@@ -150,9 +187,31 @@ def _prompt(processed: Processed, images: Sequence[Image.Image], settings: Setti
     last = [found[-1], *(block[-1] for block in blocks), *(n for x in by_token.values() for n in x.nonzero()[0][-1:])]
     text_shift = 0
     if settings["multimodal_rope"]:
-        grids = [(own[0], *grid) for own, grid in zip(places, grids_of(processed, settings), strict=True)]
-        by_token["image_shift"], text_shift = rope_shift(len(tokens), grids)
-    return ImagePrompt(tokens, parts, places, by_token, text_shift, blocks, int(max(last)) + 1)
+        own, video = iter(places), settings.get("video", {})
+        runs: list[Run] = [
+            (int(next(own)[0]), *grid, [0]) for grid in (grids_of(processed, settings) if images else ())
+        ]
+        for clip, parts in videos:
+            rows, columns = (length // settings["merge_size"] for length in clip.grid[1:])
+            runs += video_runs(
+                np.concatenate([next(own) for _ in parts]), rows, columns, video["stacked"] / clip.fps, video["rate"]
+            )
+        by_token["image_shift"], text_shift = rope_shift(len(tokens), runs)
+    return ImagePrompt(tokens, stills + frames, places, by_token, text_shift, blocks, int(max(last)) + 1)
+
+
+def _places(marked: NDArray[np.bool_], parts: Sequence[Part]) -> list[NDArray[Any]]:
+    found, edges = np.flatnonzero(marked), [0, *accumulate(part.length for part in parts)]
+    if len(found) != edges[-1]:
+        raise EdgeLLMError(
+            f"The prompt has {len(found):,} image tokens, and its images have {edges[-1]:,} rows. Check that the "
+            "checkpoint has its makers' tokenizer and processor."
+        )
+    return [found[start:stop] for start, stop in pairwise(edges)]
+
+
+def _parts_of(messages: Sequence[Any], kinds: Sequence[str]) -> list[Any]:
+    return [part for message in messages for part in _parts(message) if _kind(part, kinds)]
 
 
 def _parts(message: Any) -> Sequence[Any]:
@@ -162,28 +221,21 @@ def _parts(message: Any) -> Sequence[Any]:
 
 def _without_images(message: Any) -> Any:
     """With each part in the one form that every template knows."""
-    parts = [{"type": "image"} if _is_image(part) else _text(part) for part in _parts(message)]
+    parts = list(map(_bare, _parts(message)))
     return {**message, "content": parts} if parts else message
 
 
-def _text(part: Any) -> dict[str, str]:
-    if medium := _other_medium(part):
-        way_out = "some of its frames as images" if medium.startswith("video") else "its transcript as text"
-        raise EdgeLLMError(f"A message has a part of type {medium}, which is not supported. Give {way_out}.")
+def _bare(part: Any) -> dict[str, str]:
+    if kind := _kind(part, (*_IMAGE_TYPES, *_VIDEO_TYPES)):
+        return {"type": "image" if kind in _IMAGE_TYPES else "video"}
+    if kind := _kind(part, _SOUND_TYPES):
+        raise EdgeLLMError(f"A message has a part of type {kind}, which is not supported. Give its transcript as text.")
     text = part.get("text") if isinstance(part, Mapping) else part
     if not isinstance(text, str):
         raise EdgeLLMError(
             'Each part of a message must be {"type": "text", "text": ...} or {"type": "image", "image": ...}.'
         )
     return {"type": "text", "text": text}
-
-
-def _is_image(part: Any) -> bool:
-    return _kind(part, _IMAGE_TYPES) is not None
-
-
-def _other_medium(part: Any) -> str | None:
-    return _kind(part, _OTHER_MEDIA)
 
 
 def _kind(part: Any, kinds: Sequence[str]) -> str | None:

@@ -43,16 +43,20 @@ def patch_parts(processed: Processed, images: Sequence[Image.Image], settings: S
     pixels, merge, size = processed.array("pixel_values"), settings["merge_size"], settings["patch_size"]
     parts, start = [], 0
     for n, (rows, columns) in enumerate(grids_of(processed, settings)):
-        if (tokens := rows * columns) > settings["max_tokens"]:
-            raise EdgeLLMError(f"The processor made {tokens:,} tokens of an image, past max_image_tokens. Crop it.")
         if settings["layout"] == "pixels":
             own = pixels[n, :, : rows * merge * size, : columns * merge * size]
             own = own.reshape(3, rows, merge, size, columns, merge, size).transpose(1, 4, 2, 5, 0, 3, 6)
         else:
-            own = pixels[start : (start := start + tokens * merge**2)]
+            own = pixels[start : (start := start + rows * columns * merge**2)]
         digest = digest_of(np.asarray(images[n]), np.array([rows, columns]))
-        parts.append(Part(digest, tokens, partial(_encode, own, rows, columns, settings)))
+        parts.append(patch_part(own, rows, columns, digest, settings))
     return parts
+
+
+def patch_part(patches: NDArray[Any], rows: int, columns: int, digest: bytes, settings: Settings) -> Part:
+    if (tokens := rows * columns) > settings["max_tokens"]:
+        raise EdgeLLMError(f"The processor made {tokens:,} tokens of an image, past max_image_tokens. Crop it.")
+    return Part(digest, tokens, partial(_encode, patches, rows, columns, settings))
 
 
 def _encode(patches: NDArray[Any], rows: int, columns: int, settings: Settings, machine: Machine) -> NDArray[Any]:

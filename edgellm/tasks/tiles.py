@@ -28,10 +28,11 @@ def tile_parts(processed: Processed, settings: Settings) -> list[Part]:
     if settings["drops_rows"]:
         edges = np.flatnonzero(np.diff(np.r_[0, np.equal(processed.tokens, settings["image_token"]), 0]))
         lengths = np.diff(edges)[::2].tolist() if len(edges) == 2 * len(tiles) else lengths
-    return [
-        Part(digest_of(*tile.values()), length, partial(_encode, tile, length, settings))
-        for tile, length in zip(tiles, lengths, strict=True)
-    ]
+    return [tile_part(tile, length, settings) for tile, length in zip(tiles, lengths, strict=True)]
+
+
+def tile_part(tile: Tile, length: int, settings: Settings) -> Part:
+    return Part(digest_of(*tile.values()), length, partial(_encode, tile, length, settings))
 
 
 def mosaic_parts(processed: Processed, settings: Settings) -> list[Part]:

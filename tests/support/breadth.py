@@ -1,8 +1,9 @@
 """Compiles a tiny checkpoint of every language model in transformers, and compares it with PyTorch.
 
-The kind "image" has the types of "image-text", each with one image and with two. The others are given only text.
+The kind "image" has the types of "image-text", each with one image and with two. "video" gives them frames,
+needs torchvision and writes no table. The others are given only text.
 
-python tests/support/breadth.py [MODEL_TYPE ...] [--kind causal|image-text|image] [--on reference|emulator|gpu]
+python tests/support/breadth.py [MODEL_TYPE ...] [--kind causal|image-text|image|video] [--on reference|emulator|gpu]
                                 [--no-builds] [--jobs N] [--update-docs]
 """
 
@@ -37,7 +38,7 @@ KINDS = {  # the class that makes and saves a checkpoint, and the types that it 
     "causal": (transformers.AutoModelForCausalLM, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
     "image-text": (transformers.AutoModelForImageTextToText, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
 }
-KINDS["image"] = KINDS["image-text"]
+KINDS["image"] = KINDS["video"] = KINDS["image-text"]
 PAGES = {"causal": "models.md", "image-text": "multimodal.md", "image": "vision.md"}
 CHATS = seeing.ONE, seeing.TWO
 MAX_PARAMETERS = 2**27
@@ -72,35 +73,38 @@ def judge(model_type, on="reference", kind="causal", builds=True):
     building = contextlib.nullcontext() if builds else mock.patch("edgellm.api.pipeline._build")
     with tempfile.TemporaryDirectory() as folder, building:
         try:
-            if kind == "image":
+            if kind in ("image", "video"):
                 stock = seeing.save(model_type, folder)
-                expected = [seeing.expected(*stock, chat) for chat in CHATS]
+                chats = CHATS if kind == "image" else seeing.with_videos(model_type, stock[1])
+                expected = [seeing.expected(*stock, chat) for chat in chats]
             else:
-                original = save_tiny(model_type, folder, KINDS[kind][0])
+                original, chats = save_tiny(model_type, folder, KINDS[kind][0]), ()
                 expected = [tiny.logits(original, text) for text in TEXTS]
         except Exception as error:
             return Result("not built", first_line(error)[:120])
         try:
-            return Result(*_compare(folder, expected, on, kind == "image"))
+            return Result(*_compare(folder, expected, on, chats))
         except UnsupportedError as error:
             return Result("refused", re.sub(r"^.*? has |\. docs/(models|vision).*", "", str(error)))
         except Exception:
             return Result("crashed", traceback.format_exc(-3))
 
 
-def _compare(folder, expected, on, images):
+def _compare(folder, expected, on, chats):
     how = {"target": "auto" if on == "gpu" else "sm110", "device": "cuda" if on == "gpu" else "cpu"}
     how |= {"dtype": "float32", "max_context": 64, "prefill_chunk": 16, "vision": False}
-    how |= {"max_context": seeing.CONTEXT, "prefill_chunk": 80, "vision": True} if images else {}
+    how |= {"max_context": seeing.CONTEXT, "prefill_chunk": 80, "vision": True} if chats else {}
     try:
         model = edgellm.compile(folder, max_batch=2, **how)
     except UnsupportedError as error:
         if "max_batch=1" not in str(error):
             raise
         model = edgellm.compile(folder, **how)
+    if "video" in str(chats) and (cause := model.manifest.task["video"].get("refusal")):
+        return "refused", cause
     model, batch = emulated(model) if on == "emulator" else model, model.manifest.max_batch
-    if images:
-        error = np.max(list(map(seeing.error, seeing.compiled_logits(model, CHATS[::-1][:batch]), expected[::-1])))
+    if chats:
+        error = np.max(list(map(seeing.error, seeing.compiled_logits(model, chats[::-1][:batch]), expected[::-1])))
     else:
         error = np.max(list(map(tiny.error, logits_of(model.start(), TEXTS[:batch], STEPWISE), expected)))
     return ("correct", "" if batch > 1 else "max_batch=1") if error <= 1e-4 else ("wrong", f"error {error:.1e}")

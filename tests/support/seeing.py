@@ -10,8 +10,9 @@ from unittest import mock
 import numpy as np
 import tiny
 import torch
+import transformers
 from shrink import _shrink
-from tiny_vision import image, messages
+from tiny_vision import image, messages, video
 from tokenizers import processors
 from transformers import AutoConfig, AutoModelForImageTextToText, ProcessorMixin
 
@@ -28,7 +29,8 @@ FOLLOWING = [17, 5]
 VOCABULARY, CONTEXT = 384, 1024
 _TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{% if m.content is string %}{{ m.content }}{% else %}"
-    "{% for part in m.content %}{% if part.type == 'image' %}IMAGE{% else %}{{ part.text }}{% endif %}{% endfor %}"
+    "{% for part in m.content %}{% if part.type == 'image' %}IMAGE{% elif part.type == 'video' %}VIDEO"
+    "{% else %}{{ part.text }}{% endif %}{% endfor %}"
     "{% endif %}{% endfor %}<assistant>"
 )
 
@@ -114,6 +116,8 @@ CHANGES = {
     "vipllava": _fixed(processor=_CLIP, config={"vision_feature_layer": [-2, 0], "vision_feature_layers": [-2, 0]}),
 }
 CHANGES["llama4"]["vision"] |= {"intermediate_size": 256}
+FRAME_SIZES = {"gemma4": (336, 480), "internvl": (56, 56)}
+_SHARED_WITH_VIDEO = ("patch_size", "merge_size", "temporal_patch_size", "image_mean", "image_std", "size")
 
 
 def _tokenizer(kind):
@@ -148,7 +152,9 @@ def processor(model_type):
         made = kind(**parts, **changes.get("processor", {}))
     placeholder = changes.get("placeholder") or "<|vision_start|>{image_token}<|vision_end|>"
     if changes.get("template", True):
-        made.chat_template = _TEMPLATE.replace("IMAGE", placeholder.format(**vars(made)))
+        video = f"<|vision_start|>{getattr(made, 'video_token', '')}<|vision_end|>"
+        video = f"<|begin_of_video|>{video}<|end_of_video|>" if hasattr(made, "video_start_id") else video
+        made.chat_template = _TEMPLATE.replace("VIDEO", video).replace("IMAGE", placeholder.format(**vars(made)))
         made.tokenizer.chat_template = made.chat_template
     return made
 
@@ -166,6 +172,14 @@ def _config(model_type, made):
         token = made.tokenizer.convert_tokens_to_ids(changes.get("token") or made.image_token)
     ids = dict.fromkeys(("image_token_id", "image_token_index", "image_patch_id"), token)
     ids |= {"vision_start_token_id": made.tokenizer.convert_tokens_to_ids("<|vision_start|>")}
+    ids |= {
+        name: made.video_token_id for name in ("video_token_id", "video_token_index") if hasattr(made, "video_token_id")
+    }
+    ids |= {
+        f"video_{end}_token_id": vars(made)[f"video_{end}_id"]
+        for end in ("start", "end")
+        if "video_end_id" in vars(made)
+    }
     settings |= {key: value for key, value in ids.items() if key in settings} | changes.get("config", {})
     return AutoConfig.for_model(**settings | {"model_type": model_type})
 
@@ -196,7 +210,38 @@ def save(model_type, folder):
     return AutoModelForImageTextToText.from_pretrained(folder, **how), made
 
 
+def with_videos(model_type, made):
+    """Adds the stock part for video, which needs torchvision. Returns chats whose frames it need not scale."""
+    names = compat.internal("models.auto.video_processing_auto", "VIDEO_PROCESSOR_MAPPING_NAMES")
+    name = names.get(model_type) or names["glm46v" if hasattr(made, "video_start_id") else "qwen2_vl"]
+    kind, images = (
+        getattr(transformers, name if isinstance(name, str) else name["torchvision"]),
+        made.image_processor.to_dict(),
+    )
+    settings = {key: images[key] for key in _SHARED_WITH_VIDEO if key in images}
+    size = FRAME_SIZES.get(model_type) or [n * settings.get("patch_size", 14) for n in (8, 10)]
+    if "merge_size" in settings:
+        settings["size"] = {"shortest_edge": 56**2, "longest_edge": 2**22}
+    made.video_processor = kind(**settings | {"do_sample_frames": False})
+    other = "" if hasattr(made, "video_start_id") else image(130, 60, 1)  # GLM's own code takes only one of the two
+    return messages(video(2, *size), "Hm."), messages("Is ", video(3, *size, 0.3), " like ", other, "?")
+
+
+def _with_video(made, chat):
+    """`apply_chat_template` takes no frame rate for frames."""
+    parts = [part for message in chat for part in message["content"]]
+    images, videos = [x["image"] for x in parts if "image" in x], [x for x in parts if "video" in x]
+    known = [
+        {"total_num_frames": (n := len(x["video"])), "frames_indices": [*range(n)], "fps": x["fps"]} for x in videos
+    ]
+    text = made.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    given = {"videos": [x["video"] for x in videos], "video_metadata": known, "return_tensors": "pt"}
+    return {name: x for name, x in made(text=[text], images=images or None, **given).items() if torch.is_tensor(x)}
+
+
 def inputs(made, chat):
+    if any("video" in part for part in chat[0]["content"]):
+        return _with_video(made, chat)
     how = {"return_tensors": "pt"}
     if made.chat_template:
         how |= {"add_generation_prompt": True, "tokenize": True, "return_dict": True}
@@ -214,7 +259,8 @@ def expected(original, made, chat):
     given = {
         name: x.to(original.dtype) if torch.is_tensor(x) and x.is_floating_point() else x for name, x in given.items()
     }
-    prompt = given["input_ids"][0].tolist()
+    same = {getattr(made, "video_token_id", None): getattr(original.config, "image_token_id", None)}  # to our decoder
+    prompt = [same.get(token, token) for token in given["input_ids"][0].tolist()]
     first = original(**given).logits[0]
     forced = [*FOLLOWING, 5]
     how = {"max_new_tokens": len(forced), "do_sample": False, "output_logits": True, "return_dict_in_generate": True}

@@ -22,6 +22,7 @@ IDS = {"vision_start_token_id": 256, "vision_end_token_id": 257, "image_token_id
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{% if m.content is string %}{{ m.content }}{% else %}"
     "{% for part in m.content %}{% if part.type == 'image' %}<|vision_start|><|image_pad|><|vision_end|>"
+    "{% elif part.type == 'video' %}<|vision_start|><|video_pad|><|vision_end|>"
     "{% else %}{{ part.text }}{% endif %}{% endfor %}{% endif %}{% endfor %}<assistant>"
 )
 ROPE = {"rope_type": "default", "rope_theta": 100.0}
@@ -97,9 +98,13 @@ def image(height, width, seed=0):
 
 
 def messages(*parts):
-    """One turn of the user's, from strings and images."""
-    content = [{"type": "text", "text": x} if isinstance(x, str) else {"type": "image", "image": x} for x in parts]
-    return [{"role": "user", "content": content}]
+    """One turn of the user's, from strings, images and videos."""
+    parts = [{"type": "text", "text": x} if isinstance(x, str) else x for x in parts]
+    return [{"role": "user", "content": [x if isinstance(x, dict) else {"type": "image", "image": x} for x in parts]}]
+
+
+def video(count, height, width, fps=2):
+    return {"type": "video", "video": [image(height, width, seed) for seed in range(count)], "fps": fps}
 
 
 def processor(**changes):

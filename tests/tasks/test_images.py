@@ -199,7 +199,8 @@ REFUSED = {
     "has shape": {"type": "image", "image": np.zeros((2, 8, 8, 3))},
     "of type int": {"type": "image", "image": 5},
     "with no image": {"type": "image"},
-    "frames as images": {"type": "video", "video": "clip.mp4"},
+    "frames as images": {"type": "video", "video": [PICTURE]},  # as in a bundle from before videos
+    "transcript as text": {"type": "audio", "audio": "talk.wav"},
     "larger max_context": {"type": "image", "image": image(88, 88)},
 }
 

@@ -7,13 +7,15 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import mtp
+import numpy as np
 import pytest
+import seeing
 import sessions
 import tiny
 import tiny_vision
 import torch
 from emulator.device import TARGET
-from tiny_vision import image, messages
+from tiny_vision import PREPROCESSOR, image, messages, video
 from transformers import AutoModelForImageTextToText
 
 import edgellm
@@ -132,9 +134,63 @@ def test_a_prefix_with_the_same_image_is_reused_and_one_with_another_image_is_no
     assert len(seen) == 3
 
 
+def stock_video_logits(stock, frames, fps):
+    """For frames of 2 by 3 tokens, which need no scaling, and then an image."""
+    pixels = (np.stack([*frames, frames[-1]]) / 255 - PREPROCESSOR["image_mean"]) / PREPROCESSOR["image_std"]
+    patches = torch.tensor(pixels).float().view(-1, 2, 2, 2, 4, 3, 2, 4, 3).permute(0, 2, 5, 3, 6, 8, 1, 4, 7)
+    given = tiny_vision.inputs(messages({"type": "video"}, image(16, 16), "Hm."))
+    ids = given["input_ids"][0]
+    ids = ids.repeat_interleave(torch.where(ids == 259, 6 * len(patches), 1))[None]
+    given |= {"input_ids": ids, "mm_token_type_ids": (ids == 258) + 2 * (ids == 259)}
+    given |= {"pixel_values_videos": patches.reshape(-1, 96), "video_grid_thw": torch.tensor([[len(patches), 4, 6]])}
+    stock.model.rope_deltas = None
+    with torch.no_grad():
+        return stock(**given, second_per_grid_ts=torch.tensor([2 / fps])).logits[0]
+
+
+@SHARED
+@pytest.mark.parametrize("fps", [24, 1.5, 0.01])
+def test_a_video_beside_an_image_matches_pytorch(fps, compiled):
+    """Its last frame has no pair. At the lowest rate its time runs far past the context."""
+    chat = messages(clip := video(7, 16, 24, fps), image(16, 16), "Hm.")
+    ((_, ours),) = seeing.compiled_logits(compiled("qwen2.5-vl"), [chat])
+    expected = stock_video_logits(original("qwen2.5-vl"), clip["video"], fps)
+    assert tiny.error(ours[: len(expected)], expected) <= 1e-4
+
+
+@SHARED
+def test_a_video_that_grows_reuses_its_first_frames_but_not_at_another_rate(compiled, tmp_path, caplog):
+    model, frames = compiled("qwen2.5-vl"), video(6, 16, 24)["video"]
+    frames[0].save(path := tmp_path / "<|image_pad|>.png")
+    clips = [{"video": [str(path), *frames[1:4]], "fps": 2}, {"video": np.stack(frames), "fps": 2}, {"video": frames}]
+    answers = [model.generate(messages(clip, "<|video_pad|>?"), 3, split_special_tokens=True) for clip in clips]
+    assert answers[2].stats.cached_tokens <= len("<user>") + 1 == answers[1].stats.cached_tokens - 2 * 6
+    fresh = model.generate(messages(clips[1], "<|video_pad|>?"), 3, split_special_tokens=True, prefix_cache=False)
+    assert answers[1].tokens == fresh.tokens
+    assert model.generate(messages(video(3, 80, 80)), 1).stats.prompt_tokens == len("<user><assistant>") + 2 + 2 * 64
+    assert caplog.text.count("Scaled video 1 to 64 by 64") == 1
+
+
+BAD_VIDEOS = {
+    "no file is decoded": {"type": "video", "video": "clip.mp4"},
+    "a list of images": {"type": "video", "video": []},
+    "fps of video 1": video(2, 16, 16, 0),
+    "Frame 2 of video 1 differs in size": {"video": [image(16, 16), image(16, 24)]},
+    "Cannot read frame 2 of video 1": {"video": [image(16, 16), b""]},
+    "With video 1 the prompt has at least 2,000,004": {"video": [image(16, 16), *[b""] * 10**6]},
+}
+
+
+@SHARED
+@pytest.mark.parametrize("cause", BAD_VIDEOS)
+def test_a_bad_video_is_refused_with_its_cause(cause, compiled):
+    with pytest.raises(edgellm.EdgeLLMError, match=cause):
+        compiled("qwen2.5-vl").generate(messages(BAD_VIDEOS[cause]))
+
+
 @SHARED
 def test_the_task_of_a_released_bundle_still_gives_the_stock_patches_and_positions(compiled, monkeypatch):
-    model, stored, seen = compiled("qwen2.5-vl"), tiny_vision.PREPROCESSOR, []
+    model, stored, seen = compiled("qwen2.5-vl"), PREPROCESSOR, []
     old = {"kind": "images", "image_token": 258, "patch_size": 4, "temporal_patch_size": 2, "merge_size": 2}
     old |= {"window_side": 4, "table_side": 0, "max_tokens": 64, "max_windows": 16, "resample": 3, "rescale": 1 / 255}
     old |= {"checkpoint_pixels": 8192, "min_pixels": 256, "max_pixels": 4096}

@@ -4,6 +4,7 @@ import functools
 import json
 import os
 from dataclasses import replace
+from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -14,7 +15,7 @@ import torch
 from emulator.device import TARGET
 from harness import Case
 from seeing import ONE, TWO
-from tiny_vision import image, messages
+from tiny_vision import image, messages, video
 
 import edgellm
 from edgellm.generation.steps import fit_blocks
@@ -59,6 +60,7 @@ def compiled(saved):
             if where == "cpu" and not SLOW:
                 patch.setattr("edgellm.api.pipeline._build", lambda *_: None)
             options = SHAPE | ({"draft": "ngram", "speculate": 2} if name == "gemma3" else {})
+            options |= {"max_context": 400} if name == "gemma4" else {}  # each frame has 70 tokens
             return edgellm.compile(
                 saved(name)[0], "sm110" if where == "cpu" else "auto", device=where, dtype=dtype, **options
             )
@@ -96,6 +98,30 @@ def test_the_gpu_is_as_accurate_as_pytorch_in_16_bits(name, dtype, saved, compil
     exact, theirs = (seeing.expected(each, processor, TWO)[1] for each in (original, rounded))
     ((_, ours),) = seeing.compiled_logits(compiled(name, "cuda", dtype), [TWO])
     assert tiny.error(ours, exact) <= 2 * tiny.error(theirs, exact)
+
+
+@pytest.mark.skipif(not find_spec("torchvision"), reason="transformers' processors for video need torchvision")
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", ["qwen3_vl", "glm4v", "internvl", "gemma4"])
+def test_videos_match_the_stock_processor_and_model(name, where, saved, compiled):
+    stock = saved(name)[1:]
+    assert_accurate(compiled(name, where), *stock, seeing.with_videos(name, stock[1]))
+
+
+@pytest.mark.xdist_group("tower-qwen3_vl")
+def test_a_video_with_timestamps_is_the_images_that_its_text_names(saved, compiled):
+    """Each frame comes twice, as an image does in a patch."""
+    first, second = video(2, 64, 96)["video"]
+    shown = messages({"video": [first, first, second, second], "fps": 0.5}, "?")
+    (ours,) = seeing.compiled_logits(compiled("qwen3_vl"), [shown])
+    spelled = messages("<1.0 seconds>", first, "<5.0 seconds>", second, "?")
+    assert seeing.error(ours, seeing.expected(*saved("qwen3_vl")[1:], spelled)) <= 1e-4
+
+
+@SMALL
+def test_a_model_that_encodes_frames_in_its_own_way_refuses_them(compiled):
+    with pytest.raises(edgellm.EdgeLLMError, match="takes no video: it does not encode frames as it does images"):
+        compiled("llava_onevision").generate(messages(video(2, 20, 20)))
 
 
 @GEMMA

@@ -136,13 +136,14 @@ class PatchHooks(TileHooks):
         self.whole = torch.arange(2, dtype=torch.int32) * self.positions.shape[0]
         self.by_window = unusable(count, (2,), "a tower that computes with the lengths of its windows")
         self.table_side = self.window_side = 0  # as the tower asks for them
+        self.mixes_frames = False  # whether it would treat a video's frames other than as images
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         functions: dict[str, compat.Hook] = {
             "get_vision_position_ids": self._positions,
-            "get_vision_cu_seqlens": lambda *_, **__: self.whole,
-            "get_vision_attention_seqlens": lambda *_, **__: (self.whole, 0),
+            "get_vision_cu_seqlens": self._lengths,
+            "get_vision_attention_seqlens": lambda *args, **kwargs: (self._lengths(*args, **kwargs), 0),
             "get_vision_window_index": self._window_index,
             "get_vision_interpolation_indices_and_weights": self._interpolation,
         }
@@ -187,8 +188,13 @@ class PatchHooks(TileHooks):
                 return unusable(self.count, shape, "a tower that computes with an image's size")
         return super().replace(function, args, kwargs)
 
+    def _lengths(self, *_: Any, merge_temporal: bool = False, **__: Any) -> Tensor:
+        self.mixes_frames |= merge_temporal
+        return self.whole
+
     def _positions(self, grid: Tensor, spatial_merge_size: Any, include_temporal: bool = False, **_: Any) -> Tensor:
         self._require_blocks(grid, spatial_merge_size)
+        self.mixes_frames |= include_temporal
         return functional.pad(self.positions, (1, 0)) if include_temporal else self.positions
 
     def _true_positions(self, rotary: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 from edgellm.errors import UnsupportedError
 from edgellm.frontend.custom_ops import ops
 from edgellm.frontend.hf import compat
-from edgellm.ir import Graph
+from edgellm.ir import Graph, Value
 from edgellm.ir.match import scalar
 from edgellm.ir.ops import ELEMENTWISE
 
@@ -154,15 +154,16 @@ def merging(
             yield arguments
 
 
-def check_merge(decoder: Graph) -> None:
-    """Until they are merged, an image's rows must stay with their tokens."""
-    rows, merged = {value for value in decoder.inputs if value.name == "image_rows"}, False
+def check_merge(decoder: Graph) -> list[Value]:
+    """Until they are merged, an image's rows must stay with their tokens. Returns the masks that choose those."""
+    rows, masks = {value for value in decoder.inputs if value.name == "image_rows"}, []
     for node in (node for node in decoder.nodes if rows.intersection(node.inputs)):
         if node.op == "where" and scalar(node[2]) is None:
-            merged = True
+            masks.append(node[0])
         elif node.op in _BY_ROW and (node.op != "slice" or node.attrs["axis"] == node.output.rank - 1):
             rows.update(node.outputs)
         else:
             raise UnsupportedError(f"its own way to merge an image's rows in {node.place}")
-    if not merged:
+    if not masks:
         raise UnsupportedError("a forward pass that does not merge an image's rows at its tokens")
+    return masks

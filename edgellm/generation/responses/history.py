@@ -143,7 +143,7 @@ def _one_call_each(messages: list[Message]) -> list[Message]:
 
 def _is_text(content: Any) -> bool:
     """Or parts of a message. A tool's result may also be any data."""
-    typed = ("text", "image", "image_url", "input_image")
+    typed = ("text", "image", "image_url", "input_image", "video")
     parts = isinstance(content, list) and all(isinstance(p, Mapping) and p.get("type") in typed for p in content)
     return isinstance(content, str) or (parts and bool(content))
 

@@ -166,7 +166,7 @@ def _mosaic(config: Any, owner: Any) -> dict[str, Any]:
             mosaic = Mosaic(size, settings)
             tiles = np.random.default_rng(0).random((mosaic.tiles, settings["tile_rows"] + 1, 2), np.float32)
             given |= {"image_features": [torch.tensor(tiles[:, :-1])], "image_newline": torch.tensor(tiles[0, -1])}
-            (stock,), _ = _call(owner.pack_image_features, given | {"image_sizes": [size]})
+            (stock,), _ = call(owner.pack_image_features, given | {"image_sizes": [size]})
             if len(stock) != mosaic.length or not np.allclose(mosaic.join(tiles), stock.numpy(), atol=1e-4):
                 raise ValueError("it differs from LLaVA-NeXT's")
     return settings | {"layout": "mosaic", "tile_axes": 2}
@@ -184,16 +184,17 @@ def _check_positions(owner: Any, settings: dict[str, Any], probes: list[Processe
         given = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "image_grid_thw": torch.tensor(grids)}
         for name in settings["by_token"]:
             given[name] = torch.tensor(np.concatenate([each.by_token(name) for each in probes]))[None].long()
-        stock, _ = _call(owner.get_rope_index, given)
+        stock, _ = call(owner.get_rope_index, given)
         images, offset = [], 0
         for each, (rows, columns) in zip(probes, grids[:, 1:] // settings["merge_size"], strict=True):
-            images.append((offset + each.tokens.index(settings["image_token"]), rows, columns))
+            images.append((offset + each.tokens.index(settings["image_token"]), rows, columns, [0]))
             offset += len(each.tokens)
         if not np.array_equal(rope_shift(offset, images)[0].T + np.arange(offset), stock[:, 0]):
             raise ValueError("it is not by time, row and column")
 
 
-def _call(function: Callable[..., Any], given: dict[str, Any]) -> Any:
+def call(function: Callable[..., Any], given: dict[str, Any]) -> Any:
+    """With those of `given` that it takes."""
     return function(**{name: value for name, value in given.items() if name in inspect.signature(function).parameters})
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from edgellm.errors import UnsupportedError
 from edgellm.frontend.export import decomposed, export, refusing, tracing
 from edgellm.frontend.families.vision.probe import normalisation, probe
+from edgellm.frontend.families.vision.video import probe_video
 from edgellm.frontend.hf import compat
 from edgellm.frontend.hf.naflex import traceable_grids
 from edgellm.frontend.hf.vision_hooks import PatchHooks, TileHooks
@@ -83,6 +84,7 @@ class PatchTower(nn.Module):
         if hooks.kept or rows.shape[0] != tokens:
             raise UnsupportedError("a tower that does not give a row for each block of patches")
         self.found(features=structure, table_side=hooks.table_side, window_side=hooks.window_side)
+        self.found(mixes_frames=hooks.mixes_frames)
         return rows
 
 
@@ -129,9 +131,10 @@ def trace_with_tower(source: Source) -> Module:
     source.images = settings
     module = trace(source)
     with refusing(source.model, refusal):
-        check_merge(module["decoder"])
+        masks = check_merge(module["decoder"])
         settings["block_types"] = _block_types(module["decoder"], settings)
     settings["by_token"] = [name for name in settings["by_token"] if f"image_{name}" in module.inputs("input")]
+    settings["video"] = probe_video(source, settings, probes, masks)
     source.tower_weights = {value.name for value in tower.inputs} - module.inputs("weight").keys()
     module.graphs["tower"] = tower
     return module
