@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, CompileConfig, StaticCache
 
-SHAPES = Path(__file__).parent / "shapes"
+SHAPES, DEVICE = Path(__file__).parent / "shapes", "cuda"
 # With this, Inductor writes its own matrix-vector kernels and fuses what lies around them.
 TUNED = {"coordinate_descent_tuning": True}
 
@@ -16,7 +16,7 @@ Generate = Callable[[int], object]  # makes that many tokens, and returns when t
 
 
 def stock(shape: str, kind: Any = AutoModelForCausalLM, **how: Any) -> Any:
-    with torch.device("cuda"):
+    with torch.device(DEVICE):
         model = kind.from_config(AutoConfig.from_pretrained(SHAPES / shape), dtype=torch.bfloat16, **how)
     model.generation_config.eos_token_id = None
     return model.eval().requires_grad_(False)

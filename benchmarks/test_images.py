@@ -39,19 +39,19 @@ def test_image_to_first_token_in_transformers(benchmark, how):
     model = peers.stock(SHAPE, transformers.AutoModelForImageTextToText)
     fast = find_spec("torchvision") is not None
     kind = transformers.Qwen2VLImageProcessor if fast else Qwen2VLImageProcessorPil
-    processor, where = kind(size={"shortest_edge": 56**2, "longest_edge": 3584**2}), {"device": "cuda"} if fast else {}
+    processor, where = kind(size={"shortest_edge": 56**2, "longest_edge": 3584**2}), {"device": peers.DEVICE} if fast else {}
     if how == "compiled":
         for layer in model.model.language_model.layers:
             layer.compile()
         for block in model.model.visual.blocks:
             for part in (block.mlp, block.norm1, block.norm2):  # its attention splits by data
                 part.compile()
-    ids = torch.tensor([[IMAGE_TOKEN] * 1196 + [1] * TEXT_TOKENS], device="cuda")
+    ids = torch.tensor([[IMAGE_TOKEN] * 1196 + [1] * TEXT_TOKENS], device=peers.DEVICE)
     text = {"input_ids": ids, "mm_token_type_ids": (ids == IMAGE_TOKEN).int()}
 
     @torch.no_grad()
     def first_token():
-        pixels = processor([FRAME], return_tensors="pt", **where).to("cuda")
+        pixels = processor([FRAME], return_tensors="pt", **where).to(peers.DEVICE)
         return model(**text, **pixels, use_cache=False, logits_to_keep=1).logits.argmax().item()
 
     benchmark.pedantic(first_token, rounds=ROUNDS, warmup_rounds=3)
