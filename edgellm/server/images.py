@@ -46,7 +46,7 @@ class Images:
 
     def from_base64(self, text: str) -> Json:
         try:
-            return self._open(base64.b64decode(text + "=="))
+            return self._open(base64.b64decode(text + "==", "-_"))
         except ValueError:
             raise bad_field(self.field, "An image is not valid base64.") from None
 

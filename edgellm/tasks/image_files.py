@@ -7,6 +7,8 @@ import io
 import math
 import os
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
@@ -30,7 +32,8 @@ def read_image(source: Any, name: str) -> Image.Image:
         if isinstance(source, Image.Image):
             return _rgb(source)
         if hasattr(source, "__array__"):
-            return _rgb(Image.fromarray(_eight_bits(_channels_last(np.asarray(source)))))
+            array = _channels_last(np.asarray(source))
+            return _rgb(Image.fromarray(_eight_bits(array, _white([array]))))
         with Image.open(_file(source)) as image:
             return _rgb(image)
     except UnidentifiedImageError as error:
@@ -40,7 +43,8 @@ def read_image(source: Any, name: str) -> Image.Image:
     except _Refusal as error:
         raise EdgeLLMError(f"Cannot read {name}: {error}") from None
     except Exception as error:  # a decoder may raise anything
-        raise EdgeLLMError(f"Cannot read {name}: {first_line(error)}. Check that it is there and whole.") from error
+        cause = getattr(error, "strerror", None) or first_line(error)  # without the path, which may be bare base64
+        raise EdgeLLMError(f"Cannot read {name}: {cause}. Check that it is there and whole.") from error
 
 
 class _Refusal(Exception):
@@ -58,7 +62,7 @@ def _file(source: Any) -> Any:
     if text[:5].lower() == "data:":
         header, _, body = text.partition(",")
         data = unquote_to_bytes(body)
-        return io.BytesIO(base64.b64decode(data + b"==") if header.lower().endswith(";base64") else data)
+        return io.BytesIO(base64.b64decode(data + b"==", b"-_") if header.lower().endswith(";base64") else data)
     if text[:7].lower() == "file://" and (url := urlsplit(text)).netloc in ("", "localhost"):
         return Path(unquote(url.path))
     if re.match(r"\w[\w+.-]*://", text):
@@ -72,15 +76,21 @@ def _rgb(image: Image.Image) -> Image.Image:
             f"it is {image.width:,} by {image.height:,} pixels. Crop or pad it, so that no side is 0 or over "
             f"{MAX_ASPECT} times the other."
         )
+    if image.format == "EPS":
+        raise _Refusal("it is PostScript, which Pillow would run in Ghostscript. Save it as PNG or JPEG.")
     image.load()
-    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
-    if image.mode[0] in "IF":  # `convert` would clip these to white
-        image = Image.fromarray(_eight_bits(np.asarray(image)))
+    orientation = 1
+    with suppress(Exception):  # viewers show an image whose EXIF is damaged, and Pillow may raise anything for it
+        orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     # A strip at a time, so that only the decoded image is ever held at its full size.
     factor = math.ceil(math.sqrt(image.width * image.height / MAX_PIXELS))
     flat = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
-    for top in range(0, image.height, step := _STRIP * factor):
-        strip = image.crop((0, top, image.width, min(top + step, image.height)))
+    tops = range(0, image.height, step := _STRIP * factor)
+    boxes = [(0, top, image.width, min(top + step, image.height)) for top in tops]
+    white = _white(np.asarray(image.crop(box)) for box in boxes) if image.mode[0] in "IF" else 0
+    for top, strip in zip(tops, map(image.crop, boxes), strict=True):
+        if white:  # `convert` would clip these
+            strip = Image.fromarray(_eight_bits(np.asarray(strip), white))
         if strip.has_transparency_data:  # the colour under a clear pixel is arbitrary, and often that of the drawing
             strip = Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA"))
         flat.paste(strip.convert("RGB").reduce(factor), (0, top // factor))
@@ -99,15 +109,19 @@ def _channels_last(array: NDArray[Any]) -> NDArray[Any]:
     return array
 
 
-def _eight_bits(array: NDArray[Any]) -> NDArray[np.uint8]:
-    """uint8 and uint16 have their own white. For other types it is the first usual value that no pixel exceeds."""
+def _white(strips: Iterable[NDArray[Any]]) -> int:
+    """uint8 and uint16 have their own. For other types it is the first usual value that fits the pixels."""
+    types, lows, highs = zip(*((strip.dtype, strip.min(), strip.max()) for strip in strips), strict=True)
+    if types[0].kind == "u" and types[0].itemsize <= 2:
+        return int(np.iinfo(types[0]).max)
+    low, high = np.min(lows), np.max(highs)
+    most = {255: 255, 65535: 65535} if types[0].kind in "iu" else {1: 2, 255: 255}  # scaling floats overshoots 1
+    if not (whites := [white for white in most if high <= most[white]]) or low < 0:
+        raise _Refusal(f"its values run from {low} to {high}. Give pixels from 0 to 255, not normalised.")
+    return whites[0]
+
+
+def _eight_bits(array: NDArray[Any], white: int) -> NDArray[np.uint8]:
     if array.dtype == np.uint8:
         return array
-    sixteen = (array.dtype.kind, array.itemsize) == ("u", 2)
-    usual = [65535] if sixteen else [255, 65535] if array.dtype.kind in "iu" else [1, 255]
-    whites = [white for white in usual if array.max() <= white]
-    if not whites or array.min() < 0:
-        raise _Refusal(
-            f"its values run from {array.min()} to {array.max()}. Give pixels from 0 to 255, not normalised."
-        )
-    return np.asarray(np.rint(array.astype(np.float32) * (255 / whites[0])), np.uint8)
+    return np.asarray(np.rint(array.astype(np.float32) * (255 / white)).clip(max=255), np.uint8)

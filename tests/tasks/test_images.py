@@ -5,6 +5,10 @@ import io
 import json
 import math
 import socket
+import struct
+import subprocess
+import sys
+import zlib
 from importlib.util import find_spec
 
 import numpy as np
@@ -111,6 +115,7 @@ def test_every_way_to_give_an_image_gives_the_same_pixels(settings, tmp_path):
     url = "data:image/png;base64," + base64.b64encode(data).decode()
     arrays = [PIXELS, PIXELS / 255, PIXELS.astype(np.int64), torch.tensor(PIXELS).permute(2, 0, 1)]
     parts = [{"type": "image", "image": x} for x in (path, str(path), path.as_uri(), data, io.BytesIO(data), *arrays)]
+    parts += [{"type": "image", "base64": base64.urlsafe_b64encode(data).decode()}]
     parts += [{"type": "image", "path": path}, {"image": PICTURE}, {"type": "image_url", "image_url": {"url": url}}]
     assert digests([{"role": "user", "content": parts}], settings) == digests(messages(PICTURE), settings) * len(parts)
     assert digests(messages(GREY), settings) != digests(messages(PICTURE), settings)
@@ -128,6 +133,8 @@ PALETTE = PICTURE.quantize(16)
 COLOURS = np.asarray(PALETTE.convert("RGB"))
 FILES = {
     "EXIF rotation": (turned(), PIXELS),
+    "damaged EXIF": (encoded(PICTURE, "PNG", exif=b"Exif\0\0not a TIFF header"), PIXELS),
+    "floats past 1": (encoded(Image.fromarray(CLEAR[..., 0] * np.float32(1.1)), "TIFF"), 255 * CLEAR.repeat(3, 2)),
     "alpha": (encoded(Image.fromarray(np.dstack([PIXELS, ALPHA])), "PNG"), np.where(CLEAR, 255, PIXELS)),
     "grey and alpha": (encoded(Image.fromarray(np.dstack([GREY[..., 0], ALPHA])), "PNG"), np.where(CLEAR, 255, GREY)),
     "palette": (encoded(PALETTE, "GIF"), COLOURS),
@@ -189,9 +196,38 @@ def test_a_huge_image_is_reduced_a_strip_at_a_time(monkeypatch):
     assert made == [256, 256, 189]
 
 
+def blank_png(side, depth, colour_type, pixel_bytes):
+    """Written a row at a time."""
+
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    packer, row = zlib.compressobj(1), bytes(1 + side * pixel_bytes)
+    rows = b"".join(packer.compress(row) for _ in range(side)) + packer.flush()
+    header = struct.pack(">IIBB3x", side, side, depth, colour_type)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, (b"IHDR" + header, b"IDAT" + rows, b"IEND")))
+
+
+@pytest.mark.parametrize("pixel", [(8, 6, 4), (16, 0, 2)], ids=["RGBA", "16-bit grey"])
+def test_a_small_file_of_a_huge_image_takes_little_more_memory_than_its_pixels(pixel):
+    """The result, at half the size, has a byte for each of them."""
+    script = """if True:
+        import re, sys, edgellm.tasks.image_files as files
+        size = files.read_image(sys.stdin.buffer.read(), "it").size
+        print(*size, re.findall(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[0])"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], input=blank_png(13000, *pixel), capture_output=True, check=True
+    )
+    width, height, kibibytes = map(int, done.stdout.split())
+    assert (width, height) == (6500, 6500)
+    assert kibibytes * 1024 < 13000**2 * (pixel[2] + 1) + 2**28
+
+
 REFUSED = {
     "No such file": {"type": "image", "image": "missing.png"},
     "no such format": {"type": "image", "image": b""},
+    "image 1: File name too long. Check": {"type": "image", "image": "iVBOR" * 10**5},
+    "it is PostScript": {"type": "image", "image": encoded(PICTURE, "EPS")},
     "truncated": {"type": "image", "image": encoded(PICTURE, "PNG")[:300]},
     "too many pixels": {"type": "image", "image": b"P5 20000 20000 255 "},
     "over 200 times": {"type": "image", "image": image(1, 201)},
