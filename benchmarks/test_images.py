@@ -39,7 +39,10 @@ def test_image_to_first_token_in_transformers(benchmark, how):
     model = peers.stock(SHAPE, transformers.AutoModelForImageTextToText)
     fast = find_spec("torchvision") is not None
     kind = transformers.Qwen2VLImageProcessor if fast else Qwen2VLImageProcessorPil
-    processor, where = kind(size={"shortest_edge": 56**2, "longest_edge": 3584**2}), {"device": peers.DEVICE} if fast else {}
+    processor, where = (
+        kind(size={"shortest_edge": 56**2, "longest_edge": 3584**2}),
+        {"device": peers.DEVICE} if fast else {},
+    )
     if how == "compiled":
         for layer in model.model.language_model.layers:
             layer.compile()

@@ -19,7 +19,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from PIL import Image
 from sessions import emulated
-from tiny_vision import messages
+from tiny_vision import image, messages
 
 import edgellm
 from edgellm.frontend.checkpoint.vision_settings import describe_processor
@@ -173,6 +173,34 @@ def test_a_lean_install_runs_the_processors_of_images(lean, tmp_path):
             print(name, len(processor.alone([PIL.Image.new("RGB", (90, 60))]).tokens))"""
     names = [line.split()[0] for line in counts]
     assert run(lean / "bin/python", "-c", script, *names, cwd=tmp_path).stdout.splitlines() == counts
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", pytest.param("lfm2_vl", marks=slow)])
+def test_a_lean_install_answers_about_an_image_and_a_video(name, lean, tmp_path, no_builds):
+    """As the CPU reference does. The tower runs once for the image, though both chats have it."""
+    seeing.save(name, tmp_path / "checkpoint")
+    options = {"max_context": 96, "prefill_chunk": 32} | ({"max_image_tokens": 4} if name != "lfm2_vl" else {})
+    model = edgellm.compile(tmp_path / "checkpoint", "sm110", device="cpu", kernels="none", **options)
+    model.save(tmp_path / "bundle")
+    image(56, 56).save(first := str(tmp_path / "a.png"))
+    image(56, 56, 1).save(second := str(tmp_path / "b.jpg"))
+    shown = [{"type": "image", "image": first}, {"type": "video", "video": [first, second]}]
+    chats = [messages(shown[0], "?"), messages("And ", *shown[: 1 if name == "lfm2_vl" else 2])]
+    expected = [[model.generate(chat, 3, stop_tokens=[]).tokens, len(chat[0]["content"]) - 1] for chat in chats]
+    shutil.copytree(ROOT / "tests/support/emulator", tmp_path / "emulator")
+    script = """if True:
+        import importlib.util, json, sys, edgellm, edgellm.base.driver as driver, edgellm.runtime.gpu.device as gpu
+        from edgellm.runtime.gpu.machine import GpuMachine
+        from emulator.device import TARGET, EmulatedDevice
+        assert importlib.util.find_spec("torch") is None
+        driver.find_gpu = lambda: driver.Gpu("Emulator", TARGET.sm, TARGET.multiprocessors, 2**33, "13.0")
+        gpu.Device, run, ran = lambda found, *_, **__: EmulatedDevice(found.target), GpuMachine.run, []
+        GpuMachine.run = lambda self, name, *rest, **more: ran.append(name) or run(self, name, *rest, **more)
+        model = edgellm.load("bundle")
+        ran.clear()
+        chats = json.loads(sys.argv[1])
+        print([[model.generate(chat, 3, stop_tokens=[]).tokens, ran.count("tower")] for chat in chats])"""
+    assert run(lean / "bin/python", "-c", script, json.dumps(chats), cwd=tmp_path).stdout == f"{expected}\n"
 
 
 def test_a_lean_install_makes_a_standalone_engine_of_a_bundle(lean, bundle, tmp_path):
