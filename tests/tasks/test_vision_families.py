@@ -35,7 +35,7 @@ FAMILIES = {
     "lfm2_vl": "tiles that are partly padding, from a processor of our own",
 }
 # On the CPU, EDGELLM_TEST_SLOW runs these, and gives every family's engines a trial build.
-MORE = ("smolvlm", "llava", "llava_next", "internvl", "glm4v", "gemma4")
+MORE = ("smolvlm", "llava", "llava_next", "internvl", "glm4v", "gemma4", "llama4")
 SLOW = bool(os.environ.get("EDGELLM_TEST_SLOW"))
 SHAPE = {"max_batch": 2, "max_context": 320, "prefill_chunk": 80, "vision": True}
 GEMMA, SMALL = pytest.mark.xdist_group("tower-gemma3"), pytest.mark.xdist_group("tower-llava_onevision")

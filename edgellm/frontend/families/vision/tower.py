@@ -9,6 +9,7 @@ import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -99,11 +100,16 @@ class TileTower(nn.Module):
         super().__init__()
         self.model, self.found, self.types = model, settings.update, types
         self.mosaic = settings["layout"] == "mosaic"
+        buffers = ((module, *each) for module in model.modules() for each in module.named_buffers(recurse=False))
+        self.complex = [(module, name, torch.view_as_real(x).tolist()) for module, name, x in buffers if x.is_complex()]
 
     def forward(self, tile: Mapping[str, Tensor]) -> Tensor:
         hooks, given = TileHooks(self.model), dict[str, Any]()
         given |= {name: array.to(self.types[name]) for name, array in tile.items()}
         with hooks.installed(), traceable_grids(self.model), ExitStack() as stack:
+            for module, name, pairs in self.complex:  # a weight cannot be complex, but a traced value can
+                table = {name: torch.view_as_complex(torch.tensor(pairs))}
+                stack.enter_context(mock.patch.dict(compat.tensor_table(module, name), table))
             if self.mosaic:
                 given["image_sizes"] = unusable(next(iter(tile.values())), (1, 2), "a tower that reads image_sizes")
                 stack.enter_context(compat.patch(feature_owner(self.model), "pack_image_features", _unjoined))
