@@ -35,7 +35,7 @@ _SOUND_TYPES = ("audio", "audio_url", "input_audio")
 def has_media(prompt: Any) -> bool:
     """Whether `prompt` is messages with an image, a video or a sound, which a chat template might drop in silence."""
     messages = prompt if isinstance(prompt, list | tuple) and needs_tokenizer(prompt) else ()
-    return bool(_parts_of(messages, (*_IMAGE_TYPES, *_VIDEO_TYPES, *_SOUND_TYPES)))
+    return any(map(_lists_images, messages)) or bool(_parts_of(messages, (*_IMAGE_TYPES, *_VIDEO_TYPES, *_SOUND_TYPES)))
 
 
 def is_bare(prompt: Any, tokenizer: Any) -> bool:
@@ -219,8 +219,15 @@ def _parts(message: Any) -> Sequence[Any]:
     return [content] if isinstance(content, Mapping) else content if isinstance(content, list | tuple) else []
 
 
+def _lists_images(message: Any) -> bool:
+    """Beside its content, as Ollama's API has them."""
+    return isinstance(message, Mapping) and isinstance(listed := message.get("images"), list | tuple) and bool(listed)
+
+
 def _without_images(message: Any) -> Any:
     """With each part in the one form that every template knows."""
+    if _lists_images(message):
+        raise EdgeLLMError('A message has a key "images". Put each in its content, as {"type": "image", "image": ...}.')
     parts = list(map(_bare, _parts(message)))
     return {**message, "content": parts} if parts else message
 

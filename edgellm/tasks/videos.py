@@ -70,7 +70,8 @@ def read_video(
 def _frames(part: Mapping[str, Any], name: str) -> tuple[Any, float]:
     frames: Any = part.get("video")
     fps = DEFAULT_FPS if part.get("fps") is None else part["fps"]
-    if not (isinstance(frames, list | tuple) or getattr(frames, "ndim", 0) == 4) or not len(frames):
+    listed = isinstance(frames, Sequence) and not isinstance(frames, str | bytes | bytearray | memoryview)
+    if not (listed or getattr(frames, "ndim", 0) == 4) or not len(frames):
         raise EdgeLLMError(
             f'Cannot read {name}: a video is given as its frames, and no file is decoded. Write {{"type": "video", '
             '"video": frames, "fps": 2}, with a list of images or an array of four axes.'

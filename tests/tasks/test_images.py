@@ -27,7 +27,7 @@ from edgellm.frontend.source import Source
 from edgellm.generation.image_processor import image_processor
 from edgellm.generation.naflex_processor import NaflexImageProcessorPil
 from edgellm.tasks.image_files import read_image
-from edgellm.tasks.images import encode_images
+from edgellm.tasks.images import encode_images, has_media
 from edgellm.tasks.patches import fitted_size
 
 PICTURE, TOKENIZER = image(18, 29), tiny_vision.tokenizer()
@@ -245,6 +245,12 @@ REFUSED = {
 def test_a_bad_image_is_refused_with_its_cause(cause, settings):
     with pytest.raises(EdgeLLMError, match=cause):
         encode_images([{"role": "user", "content": [REFUSED[cause]]}], TOKENIZER, settings, 100)
+
+
+def test_images_beside_a_messages_content_are_refused_and_not_dropped(settings):
+    assert has_media(chat := [{"role": "user", "content": "What is this?", "images": [PICTURE]}])
+    with pytest.raises(EdgeLLMError, match="Put each in its content"):
+        encode_images(chat, TOKENIZER, settings, 100)
 
 
 def test_text_beside_an_image_must_be_utf_8(settings):

@@ -3,6 +3,7 @@
 import functools
 import io
 import os
+from collections import deque
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -162,7 +163,11 @@ def test_a_video_beside_an_image_matches_pytorch(fps, compiled):
 def test_a_video_that_grows_reuses_its_first_frames_but_not_at_another_rate(compiled, tmp_path, caplog):
     model, frames = compiled("qwen2.5-vl"), video(6, 16, 24)["video"]
     frames[0].save(path := tmp_path / "<|image_pad|>.png")
-    clips = [{"video": [str(path), *frames[1:4]], "fps": 2}, {"video": np.stack(frames), "fps": 2}, {"video": frames}]
+    clips = [
+        {"video": [str(path), *frames[1:4]], "fps": 2},
+        {"video": np.stack(frames), "fps": 2},
+        {"video": deque(frames)},
+    ]
     answers = [model.generate(messages(clip, "<|video_pad|>?"), 3, split_special_tokens=True) for clip in clips]
     assert answers[2].stats.cached_tokens <= len("<user>") + 1 == answers[1].stats.cached_tokens - 2 * 6
     fresh = model.generate(messages(clips[1], "<|video_pad|>?"), 3, split_special_tokens=True, prefix_cache=False)
