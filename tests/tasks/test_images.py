@@ -248,7 +248,8 @@ def test_a_bad_image_is_refused_with_its_cause(cause, settings):
 
 
 def test_images_beside_a_messages_content_are_refused_and_not_dropped(settings):
-    assert has_media(chat := [{"role": "user", "content": "What is this?", "images": [PICTURE]}])
+    chat = [{"role": "user", "content": "What is this?", "images": [PICTURE]}]
+    assert has_media(chat)
     with pytest.raises(EdgeLLMError, match="Put each in its content"):
         encode_images(chat, TOKENIZER, settings, 100)
 
