@@ -76,9 +76,8 @@ CHANGES = {
     **dict.fromkeys(("mistral3", "lighton_ocr", "mistral_large4"), _PIXTRAL),
     **dict.fromkeys(("qwen2_5_vl", "exaone4_5", "hyperclovax_vision_v2", "ovis2_5"), _grid(**_WINDOWS)),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "cosmos3_omni"), _grid(16, ("Qwen3VLProcessor", _QWEN), **_DEEP)),
-    **dict.fromkeys(
-        ("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_exp", "qwen4_moe", "lfm3_vl", "video_llama_3"), _grid(16)
-    ),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen4", "lfm3_vl", "video_llama_3"), _grid(16)),
+    **dict.fromkeys(("qwen4_exp", "qwen4_moe"), _grid(16) | {"text": {"number_of_conv_states": 3}}),
     **dict.fromkeys(("glm4v_moe", "glm_ocr"), _grid(14, ("Glm46VProcessor", _GLM))),
     "aria": {"vision": {"image_size": 490, "patch_size": 14}, "images": {"max_image_size": 490}},
     "aya_vision": _fixed(processor={"img_size": 56}, max_patches=4) | {"token": "<|IMG_PATCH|>"},
