@@ -21,7 +21,6 @@ CHOICES = {
     "float": {},
     "float, FP8 cache": {"kv_cache": "fp8"},
     "int8": {"quantize": "int8"},
-    "int8, embeddings": {"quantize": "int8", "quantize_embeddings": True},
     "fp8, float inputs": {"quantize": "fp8", "activations": "float"},
     "fp8": {"quantize": "fp8"},
     "nvfp4": {"quantize": "nvfp4"},

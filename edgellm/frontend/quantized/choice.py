@@ -148,7 +148,7 @@ class LowBits:
         return None if low_bit else source.model.get_parameter_or_buffer(name)
 
     def _of_vocabulary(self, matrix: Value, weight: Tensor) -> Packing:
-        """For a head or an embedding. 4 bits cost a narrow or a tied one as much as all the layers together."""
+        """For a head or an embedding. 4 bits can cost a narrow or a tied one nearly as much as all the layers."""
         options, model = self.options, self.source.model
         format, head = options.head_format or options.quantize, model.get_output_embeddings()
         assert format is not None
