@@ -148,8 +148,9 @@ def export(
     progress: Progress = lambda _: None,
     build: bool = True,
 ) -> Analysis:
+    tensorrt = where.tensorrt  # its lack is refused before any work
     if options.link == "plugin":
-        where.tensorrt.require_plugins()
+        tensorrt.require_plugins()
     with bundle.replacing(path) as folder:
         progress("Reading the config")
         return from_source(model, options, partial(_write, where, folder, progress, build))

@@ -337,7 +337,7 @@ def test_logits_that_are_not_finite_are_refused_and_do_not_spoil_the_next_text(m
 def test_a_hub_name_fetches_the_codec_too(folders, tmp_path):
     from huggingface_hub.utils import filter_repo_objects
 
-    def download(name, **patterns):
+    def download(name, revision, **patterns):
         files = [str(path.relative_to(folders["design"])) for path in folders["design"].rglob("*.*")]
         for file in filter_repo_objects(files, **patterns):
             (tmp_path / file).parent.mkdir(exist_ok=True)
