@@ -15,8 +15,10 @@ from sessions import decode, emulated, logits_of, session_on
 import edgellm
 from edgellm.base.targets import TARGETS
 from edgellm.frontend.hf import skeleton
+from edgellm.ir import DType, TensorType, Value
 from edgellm.kernels.nvrtc import SOURCES, compile_kernel
 from edgellm.kernels.sampling import sampling_kernels
+from edgellm.ops.lookup import lookup_launch
 from edgellm.passes.plan import Plan
 from edgellm.tools.bench.timing import READ
 
@@ -160,13 +162,15 @@ def test_recurrent_state_holds_over_512_steps_and_agrees_with_chunked_prefill(na
 def test_every_kind_of_kernel_compiles_for_each_target_within_its_shared_memory(no_builds, target):
     chosen, packed = (
         TARGETS[target],
-        edgellm.compile(tiny.model("qwen3"), "thor", device="cpu", quantize="nvfp4", activations="float"),
+        edgellm.compile(tiny.model("qwen3"), "thor", device="cpu", quantize="nvfp4", activations="float", lora_rank=8),
     )
     floats = Plan(compiled("qwen3.5-moe").module, chosen, "auto", 128).kernels(["lm_head.weight"])
     others = [*Plan(packed.module, chosen, "auto", 128).kernels([]), *sampling_kernels(256, True), READ]
     others += Plan(compiled("qwen3").module, chosen, "none", 128).kernels([])
     others += Plan(wide("qwen3-moe", "int4").module, chosen, "auto", 128).kernels([])
     others += Plan(compiled("mamba2").module, chosen, "auto", 128).kernels([])
+    others += Plan(compiled("kimi").module, chosen, "auto", 128).kernels([])
+    others += [lookup_launch(*(Value(TensorType(DType.I32, shape)) for shape in [(9, 8), (3,)])).kernel]
     kernels = {kernel.name: kernel for kernel in [*others, *floats]}
     assert kernels.keys() == {path.stem for path in SOURCES.glob("*.cu")}
     for kernel in kernels.values():
