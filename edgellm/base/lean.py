@@ -3,7 +3,6 @@
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
 
 from edgellm.errors import EdgeLLMError, first_line
 
@@ -21,6 +20,8 @@ def explaining_install() -> Iterator[None]:
                 "reference need it. Export on another machine and copy the bundle here, or run `pip install torch`."
             ) from error
         if broken := _broken_import(error):
+            from importlib.metadata import version  # at the top, it would slow every `import edgellm`
+
             raise EdgeLLMError(
                 f"{broken} It may be the system's, built for an older NumPy than {version('numpy')}. Run "
                 '`pip install "numpy<2"`, or upgrade that package in this environment.'

@@ -12,6 +12,7 @@ from edgellm.ir import Graph, Node, Value, evaluate
 from edgellm.ir.match import matches
 from edgellm.ir.rewrite import fix_sizes
 from edgellm.kernels.launch import Launch, View
+from edgellm.kernels.matmul import NORMS
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,14 @@ def unshaped(value: Value) -> Value:
     while value.op == "reshape":
         value = value.node[0]
     return value
+
+
+def norm_before(x: Value) -> Node | None:
+    """The norm that makes `x`, if a kernel that reads `x` can compute it instead."""
+    if (normed := unshaped(x)).op not in NORMS or normed.shape[-1] != x.shape[-1]:
+        return None
+    norm = normed.node
+    return norm if norm[0].dtype is x.dtype and all(value.role == "weight" for value in norm.inputs[1:]) else None
 
 
 def routers(graph: Graph) -> set[Node]:

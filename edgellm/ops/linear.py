@@ -14,8 +14,8 @@ from edgellm.ir.ops import T, common_dtype, floats, require
 from edgellm.kernels.gemm import gemm_launch
 from edgellm.kernels.gemv import fits_norm, gemv_launch
 from edgellm.kernels.lora import MAX_PARTS, Expansion, tokens_of
-from edgellm.kernels.matmul import ACTIVATIONS, GEMV_ROWS, NORMS, Matmul, Storage, is_bound_by_weights
-from edgellm.ops.fusion import Fusion, Scope, routers, unshaped
+from edgellm.kernels.matmul import ACTIVATIONS, GEMV_ROWS, Matmul, Storage, is_bound_by_weights
+from edgellm.ops.fusion import Fusion, Scope, norm_before, routers
 from edgellm.ops.lazy_torch import Tensor, torch
 from edgellm.ops.record import FusedOp, define
 
@@ -119,13 +119,10 @@ def _fuse(
 
 def _with_norm(matmul: Matmul, x: Value, scope: Scope) -> tuple[Matmul, Value, list[Value | None]]:
     """The matmul, its input, and the norm's gain and shift, with the norm taken in if it can be."""
-    normed = unshaped(x)
-    if normed.op in NORMS and normed.shape[-1] == x.shape[-1]:
-        norm = normed.node
+    if norm := norm_before(x):
         gain, shift = (value and value.dtype for value in norm.operands[1:])
         fused = replace(matmul, norm=norm.op, eps=norm.attrs["eps"], gain=gain, shift=shift)
-        plain = norm[0].dtype is x.dtype and all(value.role == "weight" for value in norm.inputs[1:])
-        if plain and fits_norm(fused, scope.target):
+        if fits_norm(fused, scope.target):
             return fused, norm[0], norm.operands[1:]
     return matmul, x, [None, None]
 

@@ -17,8 +17,8 @@ from edgellm.ir import DType, Node, Value, evaluate, product
 from edgellm.ir.ops import T, common_dtype, require, require_per_sequence
 from edgellm.ir.rewrite import Rewriter
 from edgellm.kernels.lora import shrink_launch, tokens_of
-from edgellm.kernels.matmul import GEMV_ROWS, NORMS
-from edgellm.ops.fusion import Fusion, Scope, unshaped
+from edgellm.kernels.matmul import GEMV_ROWS
+from edgellm.ops.fusion import Fusion, Scope, norm_before
 from edgellm.ops.lazy_torch import Tensor, torch
 from edgellm.ops.record import FusedOp, define
 
@@ -75,17 +75,9 @@ def match_shrink(node: Node, scope: Scope) -> list[Fusion]:
     if (tokens := tokens_of(x)) is None or x.dim(2) * x.dtype.itemsize % 16:
         return []
     few = evaluate(product(x.shape[:2]), scope.graph.largest) <= GEMV_ROWS
-    norm = _norm_before(x) if few else None
+    norm = norm_before(x) if few else None  # the GEMV takes it in too, so its result is never stored
     operands = norm.operands if norm else [x, None, None]
     return [Fusion(node, [*operands, table, adapter], [node.output], shrink_launch(x, table, norm, few, tokens))]
-
-
-def _norm_before(x: Value) -> Node | None:
-    """The GEMV takes it in too, so its result is never stored."""
-    if (normed := unshaped(x)).op not in NORMS or normed.shape[-1] != x.shape[-1]:
-        return None
-    plain = normed.node[0].dtype is x.dtype and all(value.role == "weight" for value in normed.node.inputs[1:])
-    return normed.node if plain else None
 
 
 define(FusedOp("lora_shrink", shrink_type, shrink, plain_shrink, match_shrink))

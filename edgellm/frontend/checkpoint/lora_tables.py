@@ -53,7 +53,9 @@ class LoraFactors(LoraFolder):
         tables: dict[str, Array] = {}
 
         def entry(table: Value) -> Array:
-            return tables.setdefault(table.name, np.zeros(table.type.concrete()[1:], table.dtype.numpy))
+            if table.name not in tables:
+                tables[table.name] = np.zeros(table.type.concrete()[1:], table.dtype.numpy)
+            return tables[table.name]
 
         for module in sorted(self.factors.keys() - idle or idle):
             if (place := places.get(_unwrapped(module))) is None:
