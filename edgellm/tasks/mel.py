@@ -62,15 +62,15 @@ class Spectrogram:
     def _levels(self, chunks: Iterable[Samples]) -> Iterator[Features]:
         fft, hop = self.settings["fft"], self.settings["hop"]
         taper = np.hanning(fft + 1)[:-1].astype(np.float32)
-        filters = _filters(self.settings["mels"], fft, self.settings["rate"]).astype(np.float32)
+        bins, weights = _bands(self.settings["mels"], fft, self.settings["rate"])
         held = np.zeros(0, np.float32)
         for chunk in self._padded(chunks):
             held = np.concatenate([held, chunk])
             # Stopping a hop early leaves out the clip's last frame, as Whisper does.
             if (count := (len(held) - fft) // hop) > 0:
                 spectrum = np.fft.rfft(sliding_window_view(held, fft)[::hop][:count] * taper)
-                power = spectrum.real**2 + spectrum.imag**2
-                yield np.log10(np.maximum(filters @ power.T, 1e-10)).astype(np.float32)
+                power = (spectrum.real**2 + spectrum.imag**2).T.astype(np.float32, "C")
+                yield np.log10(np.maximum(np.einsum("mbf,mb->mf", power[bins], weights), np.float32(1e-10)))
                 held = held[count * hop :]
 
     def _padded(self, chunks: Iterable[Samples]) -> Iterator[Samples]:
@@ -95,6 +95,16 @@ class Spectrogram:
 
 
 @cache
+def _bands(mels: int, fft: int, rate: int) -> tuple[NDArray[Any], NDArray[np.float32]]:
+    """[mels, widest] each: the few bins that a filter takes, and their weights.
+
+    As a matmul the filters would go to BLAS, whose threads take ten times as long when a core is busy.
+    """
+    filters = _filters(mels, fft, rate)
+    bins = np.argsort(filters == 0, kind="stable")[:, : np.count_nonzero(filters, 1).max()]
+    return bins, np.take_along_axis(filters, bins, 1).astype(np.float32)
+
+
 def _filters(mels: int, fft: int, rate: int) -> NDArray[np.float64]:
     """[mels, fft / 2 + 1]: triangles of equal area on Slaney's scale, which is linear up to 1 kHz, its 15th mel."""
     growth = np.log(6.4) / 27
