@@ -19,6 +19,7 @@
 
 constexpr int TOKEN_TILES = ceil_div(RATIO, ROWS);
 constexpr int PRELOADED = STAGES > 1 ? STAGES - 1 : 1;  // tiles
+constexpr int HINTED = CAUSAL ? 1 : 4;  // tiles that decode fetches to L2 early. Cross-attention follows only a small GEMV
 constexpr int RECORD = VALUE_SIZE + 4;  // a partial result: the weighted values, the largest score, the sum of weights
 // In the join, JOINERS threads share a row, and each has JOINED runs of four values from JOIN_BATCH blocks in flight.
 constexpr int RUNS = ceil_div(REAL_ROWS * VALUE_SIZE / 4, THREADS);
@@ -92,7 +93,7 @@ STATE_KERNEL(PROJECTED, Entry* keys, Entry* values, const int* past, const float
 
   if (DECODE) {  // only a hint, so a stale length does no harm
     const Span early(past[sequence], first_row, rows);
-    for (int p = early.begin + threadIdx.x / 2; p < min(early.end, early.begin + KEYS); p += THREADS / 2) {
+    for (int p = early.begin + threadIdx.x / 2; p < min(early.end, early.begin + HINTED * KEYS); p += THREADS / 2) {
       const int size = threadIdx.x % 2 ? VALUE_SIZE : KEY_SIZE;
       const Entry* entry = (threadIdx.x % 2 ? values : keys) + (size_t)((unsigned)p % CAPACITY) * size;
       for (int i = 0; i < size; i += 128 / sizeof(Entry)) prefetch(entry + i);
