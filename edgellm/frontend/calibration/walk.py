@@ -141,7 +141,8 @@ class Walk:
     def _round(self, gemm: Node, values: dict[Value, Batches], packing: Packing) -> None:
         matrix, files = self.model.weights.whole(gemm[1]), self.files.setdefault(gemm[1].name, [])
         inner, by_expert = matrix.shape[-1], gemm.op == "expert_linear"
-        step = max(1, ELEMENTS // (inner * max(inner, matrix.shape[1]) if by_expert else inner))
+        elements = ELEMENTS * (2 if self.model.device.type == "cuda" else 1)  # there each column's launches cost most
+        step = max(1, elements // (inner * max(inner, matrix.shape[1]) if by_expert else inner))
         for start in range(0, len(matrix), step):
             rows = matrix[start : start + step].to(self.model.device, torch.float32)
             if by_expert:
