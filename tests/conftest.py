@@ -4,6 +4,7 @@ import json
 import logging
 import os
 
+import boards
 import pytest
 import tiers
 import tiny
@@ -23,6 +24,10 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 
 # pytest gives a handler to each logger that does not propagate, and with one here torch describes every traced tensor.
 logging.getLogger("torch.__trace").propagate = True
+
+
+def pytest_addoption(parser):
+    parser.addoption("--board", choices=boards.BOARDS, help="run the GPU tests within the limits of this GPU")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -56,9 +61,15 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def board_context(request):
+    name = request.node.get_closest_marker("gpu") and request.config.option.board
+    return boards.rehearse(request.getfixturevalue("monkeypatch"), name) if name else None
+
+
 @pytest.fixture
-def gpu():
-    made = Device(find_gpu(), Artifacts([cache_folder()]))
+def gpu(board_context):
+    made = Device(find_gpu(), Artifacts([cache_folder()]), board_context)
     with made.current():
         yield made
     made.close()
