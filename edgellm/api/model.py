@@ -23,6 +23,8 @@ from edgellm.api.tokenizer import load_tokenizer
 from edgellm.base.driver import require_gpu
 from edgellm.base.options import DEVICES, USE_CPU, check_choice, check_names
 from edgellm.bundle import MANIFEST, Bundle
+from edgellm.canary import trials
+from edgellm.canary.check import check_once
 from edgellm.errors import BundleError, EdgeLLMError, NotFiniteError, OutOfMemoryError
 from edgellm.generation.detokenizer import TextStream
 from edgellm.generation.prompts import Prompt, check_tokens, check_vocabulary, encode, stable_length
@@ -31,6 +33,7 @@ from edgellm.generation.runner import Runner
 from edgellm.generation.session import LOOKAHEAD, Session
 from edgellm.generation.traits import Traits
 from edgellm.generation.warm_up import capture_graphs
+from edgellm.lowering.library import find_tensorrt
 from edgellm.passes.memory import amount, snapshot_sizes
 from edgellm.passes.plan import Plan
 from edgellm.runtime.gpu.device import Device
@@ -227,7 +230,11 @@ class Model:
         try:
             device = Device(gpu, self.bundle.artifacts(), context)
             with device.closing_on_error():
-                return self._session_on(GpuMachine(self.bundle, plan, device))
+                machine = GpuMachine(self.bundle, plan, device)
+                if self.bundle.canary and trials.is_enabled():
+                    platform = f"{gpu.name} with CUDA {gpu.driver} and {find_tensorrt(gpu_present=True).name}"
+                    check_once(machine, self.bundle.canary, platform)
+                return self._session_on(machine)
         except OutOfMemoryError as error:
             parts = ", ".join(f"{amount(size)} for {part}" for part, size in vars(plan.memory).items() if size)
             raise OutOfMemoryError(

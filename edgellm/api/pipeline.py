@@ -15,6 +15,8 @@ from edgellm.api.drafter import CompiledDrafter, open_drafter_weights
 from edgellm.base.artifacts import Artifacts
 from edgellm.base.options import SELF, Options
 from edgellm.base.targets import GIB, Target
+from edgellm.canary import trials
+from edgellm.canary.record import record
 from edgellm.errors import EdgeLLMError
 from edgellm.frontend.calibration.walk import Calibration
 from edgellm.frontend.export import refusing
@@ -192,8 +194,18 @@ def _write(where: Destination, folder: Path, progress: Progress, build: bool, so
             manifest.calibrated = {name: places[part_name(name, "codes")] for name in calibrated}
         progress("Writing the weights")
         bundle.write_weights(folder, stored, lambda value: owner(value).blocks(value))
+    if build and trials.is_enabled() and not manifest.random_weights:
+        _record_canary(analysis, folder, progress)
     bundle.write_description(folder, manifest, analysis.module)
     return analysis
+
+
+def _record_canary(analysis: Analysis, folder: Path, progress: Progress) -> None:
+    if analysis.manifest.link == "plugin":
+        logging.getLogger("edgellm").warning('link="plugin" joins all layers in one engine, so there is no canary.')
+        return
+    progress("Recording the canary")
+    (folder / bundle.CANARY).write_bytes(record(analysis.module, analysis.manifest.speculate, folder / bundle.WEIGHTS))
 
 
 def _build(plan: Plan, manifest: bundle.Manifest, where: Destination, artifacts: Artifacts, progress: Progress) -> None:

@@ -43,6 +43,7 @@ class Artifacts:
         `bundled` is searched last. It holds a bundle's own, by their paths in it.
         """
         self.folders, self._bundled = folders, bundled or {}
+        self.given: set[str] = set()  # the file name, with its digest, of each that `get` or `rebuild` gave
         self._used: set[tuple[str, str]] = set()
         # Since the last report.
         self._missing: set[tuple[str, str]] = set()
@@ -52,6 +53,7 @@ class Artifacts:
     def get(self, key: str, suffix: str, build: Callable[[], bytes]) -> bytes:
         self._used.add((key, suffix))
         if data := self.find(key, suffix):
+            self.given.add(_name(key, suffix, data))
             return data
         self._missing.add((key, suffix))
         return self._build(key, suffix, build)
@@ -123,6 +125,7 @@ class Artifacts:
     def _build(self, key: str, suffix: str, build: Callable[[], bytes]) -> bytes:
         data = build()
         self.store(key, suffix, data)
+        self.given.add(_name(key, suffix, data))
         return data
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 MANIFEST, IR, WEIGHTS, TOKENIZER = "manifest.json", "ir.json", "weights.safetensors", "tokenizer"
+CANARY = "canary.safetensors"
 ENGINE, DESCRIPTION = "model.engine", "model.json"  # of a standalone export
 ARTIFACT_FOLDERS = ("engines", "cubins")
 

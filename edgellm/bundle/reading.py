@@ -19,6 +19,7 @@ from edgellm.base.folders import is_at
 from edgellm.base.paths import user_path
 from edgellm.bundle.layout import (
     ARTIFACT_FOLDERS,
+    CANARY,
     IR,
     MANIFEST,
     TOKENIZER,
@@ -90,7 +91,8 @@ class Bundle:
             with (folder / WEIGHTS).open("wb") as file:
                 file.writelines(self._guarded(self._weights.contents()))
             intact = {name: data for name, data in self._artifacts.items() if is_intact(name, data)}
-            write_files(folder, {IR: self._ir, **self.tokenizer_files, **intact, MANIFEST: self._text})
+            canary = {CANARY: self.canary} if self.canary else {}
+            write_files(folder, {IR: self._ir, **self.tokenizer_files, **canary, **intact, MANIFEST: self._text})
 
     def _snapshot(self) -> bool:
         """False if the folder was replaced meanwhile, since the files may then be of two bundles."""
@@ -118,6 +120,7 @@ class Bundle:
                 )
             self.format, self.manifest = version, Manifest.parse(data)
         self._ir = self._checked(IR)
+        self.canary = self._checked(CANARY) if CANARY in self.manifest.digests else None
         self._opened: WeightsFile | BundleError
         try:
             with self._reading(WEIGHTS):

@@ -16,6 +16,7 @@ from edgellm.base.outputs import way_out
 from edgellm.base.paths import user_path
 from edgellm.bundle.layout import (
     ARTIFACT_FOLDERS,
+    CANARY,
     DESCRIPTION,
     ENGINE,
     IR,
@@ -27,8 +28,8 @@ from edgellm.bundle.layout import (
 from edgellm.bundle.manifest import FORMAT_KEY
 from edgellm.errors import BundleError, EdgeLLMError
 
-# The file that marks a bundle or a standalone export, its key that says so, and the files that always go with it.
-_MARKS = ((MANIFEST, FORMAT_KEY, (IR, WEIGHTS)), (DESCRIPTION, "edgellm_engine", (ENGINE,)))
+# The file that marks a bundle or a standalone export, its key that says so, and the files that go with it.
+_MARKS = ((MANIFEST, FORMAT_KEY, (IR, WEIGHTS, CANARY)), (DESCRIPTION, "edgellm_engine", (ENGINE,)))
 _FOLDERS = (TOKENIZER, f"{TOKENIZER}/additional_chat_templates", *ARTIFACT_FOLDERS)
 
 

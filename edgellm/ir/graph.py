@@ -126,6 +126,7 @@ class Graph:
     outputs: list[Value]
     ranges: dict[str, Range] = field(default_factory=dict)  # of each symbol
     role: GraphRole = ""
+    layers: list[list[Value]] = field(default_factory=list)  # the results of each call that `partition` has inlined
 
     @property
     def largest(self) -> dict[str, int]:

@@ -83,8 +83,9 @@ class _Cutter:
     def _inline(self, call: Node) -> None:
         results = inline(self.builder, call, [self.ready[value] for value in call.inputs])
         self.ready.update(zip(call.outputs, results, strict=True))
-        for value in call.outputs:
-            self.ready[value].name = call.module  # lets `verify` find each layer's result
+        self.graph.layers = [*self.graph.layers, results]
+        for value in results:
+            value.name = call.module  # lets `verify` find each layer's result
 
     def _pending(self, values: Sequence[Value]) -> list[Value]:
         return [root for root in dict.fromkeys(map(unshaped, values)) if root not in self.ready]

@@ -67,12 +67,13 @@ def run(
     inputs: Sequence[Tensor],
     sizes: Mapping[str, int],
     observe: Callable[[Node, Sequence[Tensor]], None] | None = None,
+    step: Callable[[Node, Sequence[Any], Mapping[str, int]], Sequence[Any]] | None = None,
 ) -> list[Tensor]:
-    """Run `graph` with each symbol at its value in `sizes`. Caches are updated in place."""
+    """Run `graph` with each symbol at its value in `sizes`. Caches are updated in place. `step` replaces `run_node`."""
     values: dict[Value, Tensor] = dict(zip(graph.inputs, inputs, strict=True))
     remaining = graph.uses()
     for node in graph.nodes:
-        results = run_node(node, [None if value is None else values[value] for value in node.operands], sizes)
+        results = (step or run_node)(node, [value and values[value] for value in node.operands], sizes)
         values.update(zip(node.outputs, results, strict=True))
         if observe:
             observe(node, results)

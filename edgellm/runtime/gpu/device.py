@@ -83,10 +83,10 @@ class Device:
     def free_memory(self) -> int:
         return int(call("cuMemGetInfo")[0])
 
-    def allocate(self, size: int) -> int:
-        """Zeroed."""
+    def allocate(self, size: int, owner: ExitStack | None = None) -> int:
+        """Zeroed. It is freed with `owner`, which must not close while the stream uses it, or else with the device."""
         try:
-            address = int(self._own("cuMemFree", call("cuMemAlloc", max(size, 1))))
+            address = int(self._own("cuMemFree", call("cuMemAlloc", max(size, 1)), owner))
         except OutOfMemoryError as error:
             free = amount(self.free_memory())
             raise OutOfMemoryError(

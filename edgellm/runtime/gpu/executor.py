@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from edgellm.base.progress import counting
 from edgellm.ir import Graph, Module, Node, Value, evaluate
@@ -39,14 +39,13 @@ class Executor:
     ) -> list[int]:
         """`inputs` gives each input's address by name, and `output` that of the first output. Returns those of all.
 
-        For timing, `only` chooses steps, and `apart` gives values addresses outside the arena.
+        `only` gives the steps to queue, and is read as they are. For timing, `apart` puts values outside the arena.
         """
         graph, layout = self.programs[name], self.layouts[name]
-        homes = {value: self.arena + offset for value, offset in layout.offsets.items()} | dict(apart or {})
-        homes |= {layout.homes[graph.outputs[0]]: output} | {value: inputs[value.name] for value in graph.inputs}
+        locate = self.locator(name, inputs, output, apart)
 
         def addresses(values: Iterable[Value | None]) -> list[int]:
-            return [homes[layout.homes[value]] if value else 0 for value in values]
+            return [locate(value) if value else 0 for value in values]
 
         if self.rehearsing and not self.device.capturing:
             only = _until_each_engine_has_run(graph)
@@ -67,6 +66,15 @@ class Executor:
                 if observe and value.name and not layout.homes[value].is_state:
                     observe(value.name, self.device.download(address, value.type.concrete(sizes), value.dtype.numpy))
         return addresses(graph.outputs)
+
+    def locator(
+        self, name: str, inputs: Mapping[str, int], output: int, apart: Mapping[Value, int] | None = None
+    ) -> Callable[[Value], int]:
+        """Gives each value's address in a `run` with these arguments."""
+        graph, layout = self.programs[name], self.layouts[name]
+        homes = {value: self.arena + offset for value, offset in layout.offsets.items()} | dict(apart or {})
+        homes |= {layout.homes[graph.outputs[0]]: output} | {value: inputs[value.name] for value in graph.inputs}
+        return lambda value: homes[layout.homes[value]]
 
 
 def _until_each_engine_has_run(program: Graph) -> list[Node]:

@@ -71,7 +71,7 @@ class EmulatedDevice:
     def close(self):
         self.blocks.clear()
 
-    def allocate(self, size):
+    def allocate(self, size, owner=None):
         """On pages of its own, which a launch can make read-only."""
         self.chain.finish()
         block = np.frombuffer(mmap.mmap(-1, size + 2 * GUARD, mmap.MAP_PRIVATE), np.uint8)

@@ -49,6 +49,7 @@ class Driver:
 
     def install(self, patch):
         gc.collect()  # or an earlier test's model might be freed through this driver
+        patch.setenv("EDGELLM_CANARY", "0")  # it is slow here, and has tests of its own
         for name in (name for name in dir(self) if name.startswith("cu")):
             patch.setattr(cuda, name, functools.partial(self._call, name))
         tensorrt, load_engine = copy.copy(find_tensorrt(gpu_present=False)), Device.load_engine
