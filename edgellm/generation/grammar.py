@@ -11,7 +11,7 @@ import json
 import math
 import os
 from collections.abc import Collection, Sequence
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -22,10 +22,11 @@ from edgellm.ir.sizes import ceil_div
 from edgellm.runtime.sampling import Sampling
 
 if TYPE_CHECKING:
-    from llguidance import LLExecutor, LLMatcher
+    from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 END = "<|end of edgellm's grammar|>"  # llguidance needs one EOS token. Ours differ by request, so it gets this one
 MASK_THREADS = 8  # more only wait for the slowest mask
+KEPT_GRAMMARS = 16  # clients send the same few, and a copy costs far less than a compile
 DEAD_END = "it allows no token here that the tokenizer has and the settings do not ban"
 
 
@@ -48,12 +49,11 @@ class GrammarCompiler:
             self.tokenizer = LLTokenizer(_unspellable(backend.to_str()), n_vocab=size, eos_token=self.end)
         except ValueError as error:
             raise EdgeLLMError(f"llguidance cannot use this model's tokenizer: {first_line(error)}.") from None
+        self._unused = lru_cache(KEPT_GRAMMARS)(partial(_matcher, self.tokenizer))
 
     def compile(self, source: str, sampling: Sampling) -> Grammar:
         """For one request. `source` is Lark, or what `LLMatcher.grammar_from_*` gives."""
-        from llguidance import LLMatcher, LLParserLimits
-
-        matcher = LLMatcher(self.tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        matcher = self._unused(source).deep_copy()
         grammar = Grammar(matcher, sampling, self.vocabulary, self.end, self.tokenizer.vocab_size)
         possible = not matcher.is_error() and grammar.allowed().any()
         if matcher.is_error():
@@ -61,6 +61,12 @@ class GrammarCompiler:
         if not possible:
             raise EdgeLLMError(f"The grammar cannot start: {DEAD_END}.")
         return grammar
+
+
+def _matcher(tokenizer: LLTokenizer, source: str) -> LLMatcher:
+    from llguidance import LLMatcher, LLParserLimits
+
+    return LLMatcher(tokenizer, source, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
 
 @cache
