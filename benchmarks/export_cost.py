@@ -11,9 +11,19 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from itertools import pairwise
 from pathlib import Path
 
 from edgellm.base.targets import GIB
+
+LOGGED = """
+import logging, sys, edgellm.cli
+(file := logging.FileHandler(sys.argv[1])).setFormatter(logging.Formatter("%(created)f %(message)s"))
+log = logging.getLogger("edgellm.progress")
+log.addHandler(file), log.setLevel("DEBUG")
+log.propagate = False
+edgellm.cli.main(sys.argv[2:])
+"""
 
 
 def write_checkpoint(source: Path, layers: int, folder: Path) -> None:
@@ -41,6 +51,14 @@ def memory_of(pid: int) -> Counter[str]:
     return sum(map(memory_of, children), own)
 
 
+def stages(lines: list[str]) -> str:
+    """The seconds of each stage that took one or more. A line has the time and the name of a stage that begins."""
+    seconds, begun = Counter[str](), [line.split(maxsplit=1) for line in lines]
+    for (start, name), (end, _) in pairwise(begun):
+        seconds[re.split(r"[:\d]", name)[0].strip()] += float(end) - float(start)
+    return "".join(f"\n  {name}: {spent:.0f} s" for name, spent in seconds.items() if spent >= 1)
+
+
 def watch(command: list[str]) -> str:
     """Private memory leaves out the checkpoint's mapped pages, which the kernel may drop at will."""
     start, peaks = time.perf_counter(), Counter[str]()
@@ -64,7 +82,9 @@ def main() -> None:
         if arguments.layers:
             write_checkpoint(arguments.folder, arguments.layers, source)
         stored = sum(path.stat().st_size for path in source.glob("*.safetensors"))
-        cost = watch([sys.executable, "-m", "edgellm", "export", str(source), "-o", f"{scratch}/bundle", *flags])
+        log = Path(scratch) / "log"
+        cost = watch([sys.executable, "-c", LOGGED, str(log), "export", str(source), "-o", f"{scratch}/bundle", *flags])
+        cost += stages([*log.read_text().splitlines(), f"{time.time()} end"])
     print(f"{stored / 1e9:.1f} GB on disk: {cost}")
 
 
