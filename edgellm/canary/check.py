@@ -99,17 +99,16 @@ class _Player:
     def _run(self, run: Run, number: int, graph: Graph, sizes: dict[str, int], low_bit: bool) -> Iterator[Outcome]:
         place = {node: n for n, node in enumerate(graph.nodes)}
         ends = [max((place[value.node] + 1 for value in layer if value.producer), default=0) for layer in graph.layers]
-        ends = np.maximum.accumulate([0, *ends, len(place)]).tolist()
-        parts = {
-            RESULT if n == len(graph.layers) else n: graph.nodes[ends[n] : ends[n + 1]] for n in range(len(ends) - 1)
-        }
-        found = defaultdict[int, list[Rows]](list)
+        ends = np.maximum.accumulate([0, *ends]).tolist()
+        parts = {n: graph.nodes[ends[n] : ends[n + 1]] for n in range(len(graph.layers))}
+        parts[RESULT] = graph.nodes[ends[-1] :]
+        found, homes = defaultdict[int, list[Rows]](list), self.machine.plan.layouts[graph.name].homes
         address = self.machine.executor.locator(graph.name, self.machine.inputs, self.result)
 
         def read(check: Check) -> Rows:
             """A longer chunk has the trial's tokens first. A larger batch has its sequence last."""
             value = (graph.outputs if check.layer == RESULT else graph.layers[check.layer])[check.output]
-            shape = check.shape if value.kind or self._is_state(graph, value) else value.type.concrete(sizes)
+            shape = check.shape if homes[value].is_state else value.type.concrete(sizes)  # slot 0 comes first
             whole, longer = self.device.download(address(value), shape, value.dtype.numpy), "tokens" in sizes
             return sampled(whole[tuple(slice(n) if longer else slice(-n, None) for n in check.shape)])
 
@@ -118,10 +117,9 @@ class _Player:
                 yield from nodes
                 for n in (n for n, check in enumerate(run.checks) if check.layer == layer):
                     found[n].append(read(run.checks[n]))
-                for value, shape in (
-                    zip(graph.layers[layer], run.replaced[layer], strict=True) if layer != RESULT else ()
-                ):
+                for output, shape in enumerate(run.replaced[layer] if layer != RESULT else ()):
                     if shape:
+                        value = graph.layers[layer][output]
                         self._upload(address(value), self.noise(seed, tuple(shape), LAYER_SCALE), value, sizes)
 
         for step, integers in enumerate(run.steps):
@@ -131,9 +129,6 @@ class _Player:
             difference = error(np.concatenate(found[n]), check.expected, check.routed)
             made_by = [node for node in parts[check.layer] if node.op in ("engine", "kernel")]
             yield Outcome(graph.name, check.name, difference, check.low_bit_limit if low_bit else check.limit, made_by)
-
-    def _is_state(self, graph: Graph, value: Value) -> bool:
-        return self.machine.plan.layouts[graph.name].homes[value].is_state
 
     def _feed(self, graph: Graph, sizes: dict[str, int], run: Run, integers: dict[str, Any], seed: int) -> None:
         """The last row of a batch takes slot 0, which has the trial's state."""
@@ -145,9 +140,8 @@ class _Player:
             elif value.name in integers:
                 self._upload(address, np.array(integers[value.name]), value, sizes)
             elif scale and value.is_state:
-                self.device.upload(
-                    address, self.noise(0, (1, *recorded[value.name][1:]), scale).astype(value.dtype.numpy)
-                )
+                one_slot = self.noise(0, (1, *recorded[value.name][1:]), scale)
+                self.device.upload(address, one_slot.astype(value.dtype.numpy))
             elif scale:
                 self._upload(address, self.noise(seed, recorded[value.name], scale), value, sizes)
 
