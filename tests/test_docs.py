@@ -3,8 +3,10 @@
 import re
 from pathlib import Path
 
+import breadth
 import pytest
 import speech
+import survey
 import tiny
 import tiny_encoder_decoder as encoder_decoder
 import tiny_encoders
@@ -31,6 +33,15 @@ def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
         assert not anchor or anchor in [title.lower().replace(" ", "-") for title in re.findall(r"#+ (.*)", text)]
+
+
+@pytest.mark.parametrize("title", [*breadth.TITLES.values(), "Operators"])
+def test_a_survey_rewrites_its_own_tables_alone(title, tmp_path):
+    before = (ROOT / "docs/surveys.md").read_text()
+    (page := tmp_path / "surveys.md").write_text(before)
+    tables = before.split(f"\n## {title}\n")[1].split("\n## ")[0].split("-->\n\n")[1]
+    survey.update_docs(title, ["| new |"], page)
+    assert page.read_text() == before.replace(tables, "| new |\n")
 
 
 def save_t5(folder):

@@ -39,7 +39,11 @@ KINDS = {  # the class that makes and saves a checkpoint, and the types that it 
     "image-text": (transformers.AutoModelForImageTextToText, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES),
 }
 KINDS["image"] = KINDS["video"] = KINDS["image-text"]
-PAGES = {"causal": "models.md", "image-text": "multimodal.md", "image": "vision.md"}
+TITLES = {
+    "causal": "Language models",
+    "image-text": "Image-text models on text",
+    "image": "Image-text models on images",
+}
 CHATS = seeing.ONE, seeing.TWO
 MAX_PARAMETERS = 2**27
 
@@ -131,7 +135,7 @@ def listing(results):
 
 
 def write_docs(kind, results):
-    update_docs(PAGES[kind], "support/breadth.py", [*counts(results), "", *listing(results)])
+    update_docs(TITLES[kind], [*counts(results), "", *listing(results)])
 
 
 def main():

@@ -155,7 +155,7 @@ def main():
             print(f"  {verdict}: {detail}", flush=True)
     print(next(lines := tables(results)), next(lines), sep="\n")
     if arguments.update_docs:
-        update_docs("operators.md", "support/opinfo.py", tables(results))
+        update_docs("Operators", tables(results))
     raise SystemExit(any(verdict in VERDICTS[2:] for found in results.values() for verdict, _ in found))
 
 

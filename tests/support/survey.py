@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,6 +24,9 @@ def run_apart(judge, cases, crashed, jobs=None, preload=()):
         yield from zip(cases, pool.map(one, cases), strict=True)
 
 
-def update_docs(page, script, lines):
-    path, mark = Path(__file__).parents[2] / "docs" / page, f"<!-- The rest is written by tests/{script}. -->\n"
-    path.write_text(path.read_text().partition(mark)[0] + mark + "\n".join(["", *lines, ""]))
+def update_docs(title, lines, page=Path(__file__).parents[2] / "docs/surveys.md"):
+    """Replaces what follows the comment in the section of that title."""
+    section = re.compile(rf"(^## {title}\n.*?-->\n).*?(?=\n## |\Z)", re.MULTILINE | re.DOTALL)
+    text, found = section.subn(lambda match: match[1] + "\n".join(["", *lines, ""]), page.read_text())
+    assert found == 1, f"{page} has no section {title}"
+    page.write_text(text)
