@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from edgellm.errors import EdgeLLMError, first_line
 
 OPTIONAL = ("scipy", "sklearn", "pandas")  # transformers and torch import these if they are there
+TORCH_ON_A_JETSON = " On a Jetson, PyPI's may bring the wrong CUDA: see docs/jetson.md."
 
 
 @contextmanager
@@ -18,6 +19,7 @@ def explaining_install() -> Iterator[None]:
             raise EdgeLLMError(
                 "torch is not installed. A bundle runs on the GPU without it, but compiling, verify and the CPU "
                 "reference need it. Export on another machine and copy the bundle here, or run `pip install torch`."
+                + TORCH_ON_A_JETSON
             ) from error
         if broken := _broken_import(error):
             from importlib.metadata import version  # at the top, it would slow every `import edgellm`

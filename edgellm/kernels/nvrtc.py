@@ -37,7 +37,8 @@ def require_driver(driver: str) -> None:
     if int(version().partition(".")[0]) > (major := int(driver.partition(".")[0])):
         raise DeviceError(
             f"NVRTC is {version()}, and this driver loads kernels only up to CUDA {major}. Run "
-            f'`pip install "cuda-bindings=={major}.*"`, which finds that NVRTC on a Jetson, or upgrade the driver.'
+            f'`pip uninstall nvidia-cuda-nvrtc torch` and `pip install "cuda-bindings=={major}.*"`, which then finds '
+            "JetPack's NVRTC on a Jetson, or upgrade the driver. PyPI's torch needs the newer NVRTC."
         )
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from edgellm.base import driver
+from edgellm.base.lean import TORCH_ON_A_JETSON
 from edgellm.base.targets import amount
 from edgellm.errors import DeviceError, EdgeLLMError, first_line
 from edgellm.kernels import nvrtc
@@ -30,7 +31,7 @@ def examine() -> dict[str, Any]:
         "nvrtc": _nvrtc,
         "cuda-bindings": lambda: _package("cuda-bindings", "Everything"),
         "numpy": lambda: _package("numpy", "Everything"),
-        "torch": lambda: _package("torch", "Compiling, but not running a bundle,"),
+        "torch": lambda: _package("torch", "Compiling, but not running a bundle,", TORCH_ON_A_JETSON),
         "transformers": lambda: _package("transformers", "Compiling or a prompt of text"),
     }
     report: dict[str, Any] = {}
@@ -71,8 +72,8 @@ def _nvrtc() -> str:
     return nvrtc.version()
 
 
-def _package(name: str, user: str) -> str:
+def _package(name: str, user: str, caution: str = "") -> str:
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
-        raise EdgeLLMError(f"{user} needs it: `pip install {name}`.") from None
+        raise EdgeLLMError(f"{user} needs it: `pip install {name}`.{caution}") from None
