@@ -32,9 +32,9 @@ LEAN = [Requirement(line) for line in (ROOT / "requirements-lean.txt").read_text
 PROMPT = "Où?"
 
 
-def run(*command, cwd, status=0, **variables):
+def run(*command, cwd, status=0, input="", **variables):
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"} | variables
-    done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True)
+    done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, input=input.encode(), capture_output=True)
     done.stdout, done.stderr = done.stdout.decode(), done.stderr.decode()
     assert done.returncode == status, done.stdout + done.stderr
     return done
@@ -240,13 +240,27 @@ def test_an_install_from_a_git_url_compiles_and_answers(url, checkpoint, bundle,
 
 
 @slow
-def test_real_installs_from_a_git_url(url, checkpoint, tmp_path):
-    """The lean steps of docs/jetson.md, and then the full install, which exports what the lean one runs."""
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_real_installs_export_run_and_serve(kind, url, checkpoint, bundle, tmp_path):
+    """A full install and a lean one, in new environments. The lean one runs what the full one exported."""
+    if kind == "wheel":
+        run(sys.executable, "-m", "pip", "wheel", "--no-deps", url, cwd=tmp_path)
+        (url,) = tmp_path.glob("*.whl")
     for name in ("lean", "full"):
         venv.create(tmp_path / name, with_pip=True)
     versions = [f"{n}=={metadata.version(n)}" for n in ("torch", "tensorrt-rtx")]
     run("lean/bin/pip", "install", "-r", ROOT / "requirements-lean.txt", versions[1], cwd=tmp_path)
     run("lean/bin/pip", "install", "--no-deps", url, cwd=tmp_path)
     run("full/bin/pip", "install", url, *(version.partition("+")[0] for version in versions), cwd=tmp_path)
-    run("full/bin/edgellm", "export", checkpoint, "--target", "sm120", "--max-context", 64, "-o", "out", cwd=tmp_path)
+    shutil.rmtree(tmp_path / "source")
+
+    command, expected = tmp_path / "full/bin/edgellm", edgellm.load(bundle, "cpu").generate(PROMPT, 2).text
+    run(command, "export", checkpoint, "--target", "sm120", "--max-context", 64, "-o", "out", cwd=tmp_path)
+    assert (
+        run(command, "run", "out", PROMPT, "--device", "cpu", "--max-new-tokens", 2, cwd=tmp_path).stdout
+        == expected + "\n"
+    )
+    with closing(Process("out", "--device", "cpu", python=[command], cwd=tmp_path, PYTHONPATH="")) as server:
+        reply = server.chat(messages=[{"role": "user", "content": PROMPT}]).json()
+        assert reply["choices"][0]["message"]["content"] == expected
     assert_a_bare_board_answers(tmp_path / "lean", tmp_path / "out", tmp_path)

@@ -94,16 +94,21 @@ def test_every_name_we_use_is_in_that_releases_own_bindings(level, tmp_path, mon
     assert missing <= (LATER if level < (10, 8) else set())
 
 
+def empty_libraries(folder):
+    """Enough of TensorRT 10's for its bindings to be imported."""
+    names = ("getNvOnnxParserVersion", "getPluginRegistry", "getBuilderPluginRegistry", "initLibNvInferPlugins")
+    source = "".join(f"void* {name}() {{ return 0; }}" for name in names)
+    for library in ("nvinfer", "nvonnxparser", "nvinfer_plugin"):
+        command = ["g++", "-shared", "-x", "c", "-", "-o", folder / f"lib{library}.so.10"]
+        subprocess.run(command, input=source, text=True, check=True)
+
+
 @pytest.mark.skipif(np.__version__ < "2" or sys.version_info >= (3, 13), reason="needs NumPy 2, and 10.3's Pythons")
 def test_plugins_are_refused_where_the_bindings_garble_their_data(tmp_path):
     """10.3's own bindings. A field needs nothing of TensorRT's libraries, so empty ones stand in for them."""
     with bindings((10, 3), tmp_path) as wheel:
         wheel.extractall(tmp_path)
-    names = ("getNvOnnxParserVersion", "getPluginRegistry", "getBuilderPluginRegistry", "initLibNvInferPlugins")
-    source = "".join(f"void* {name}() {{ return 0; }}" for name in names)
-    for library in ("nvinfer", "nvonnxparser", "nvinfer_plugin"):
-        command = ["g++", "-shared", "-x", "c", "-", "-o", tmp_path / f"lib{library}.so.10"]
-        subprocess.run(command, input=source, text=True, check=True)
+    empty_libraries(tmp_path)
     script = (
         "import os, sys, edgellm.plugins.binding as ours; sys.setdlopenflags(os.RTLD_LAZY); "
         "sys.path.insert(0, sys.argv[1]); import tensorrt; ours.register(tensorrt)"

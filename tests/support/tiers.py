@@ -40,4 +40,12 @@ LONG = (
 )
 
 # These have no GPU case, and import packages that a board need not have. `pytest -m gpu` does not collect them.
-NOT_ON_A_GPU = ("server", "test_constraint.py", "test_docs_commands.py", "test_install.py", "test_structure.py")
+NOT_ON_A_GPU = (
+    "server",
+    "test_constraint.py",
+    "test_docs.py",
+    "test_docs_commands.py",
+    "test_install.py",
+    "test_jetpack.py",
+    "test_structure.py",
+)

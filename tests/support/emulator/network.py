@@ -93,11 +93,15 @@ def matrix_multiply(layer, a, b):
 
 
 def convolution(layer, x, weight):
-    import torch  # not at the top: a test runs the emulator where there is none
-
-    function = getattr(torch.nn.functional, f"conv{x.ndim - 2}d")
-    how = {name: tuple(getattr(layer, f"{name}_nd")) for name in ("stride", "padding", "dilation")}
-    return function(torch.tensor(tf32(x)), torch.tensor(tf32(weight)), groups=layer.num_groups, **how).numpy()
+    """In numpy, as the lean install's tests have no torch."""
+    axes, groups = tuple(range(2, x.ndim)), layer.num_groups
+    x = np.pad(tf32(x), [(0, 0), (0, 0), *((size, size) for size in layer.padding_nd)])
+    spans = [(size - 1) * step + 1 for size, step in zip(weight.shape[2:], layer.dilation_nd, strict=True)]
+    steps = (slice(None, None, step) for step in (*layer.stride_nd, *layer.dilation_nd))
+    patches = np.lib.stride_tricks.sliding_window_view(x, spans, axes)[(..., *steps)]
+    places = patches.shape[2 : x.ndim]
+    columns = np.moveaxis(patches, axes, range(-len(axes), 0)).reshape(len(x), groups, weight[0].size, np.prod(places))
+    return (tf32(weight).reshape(groups, -1, weight[0].size) @ columns).reshape(len(x), len(weight), *places)
 
 
 def cumulative(layer, x, axis):
