@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import av
 import breadth
 import pytest
 import speech
@@ -14,6 +15,7 @@ import tiny_speech
 import tiny_vision
 import torch
 import transformers
+from emulator.modules import emulating_modules
 from PIL import Image
 
 import edgellm
@@ -21,6 +23,7 @@ from tests.frontend import test_adapters as adapters
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs/recipes.md"
 torch.library.define("mylib::cube", "(Tensor x, float shift) -> Tensor")
 
 
@@ -32,7 +35,9 @@ def blocks(page, language):
 def test_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / path if path else page).read_text()
-        assert not anchor or anchor in [title.lower().replace(" ", "-") for title in re.findall(r"#+ (.*)", text)]
+        assert not anchor or anchor in [
+            re.sub("[.,]", "", title).lower().replace(" ", "-") for title in re.findall(r"#+ (.*)", text)
+        ]
 
 
 @pytest.mark.parametrize("title", [*breadth.TITLES.values(), "Operators"])
@@ -50,6 +55,24 @@ def save_t5(folder):
     tiny.tokenizer().save_pretrained(folder)
 
 
+def save_vl(folder):
+    tiny_vision.save(tiny_vision.model("qwen2.5-vl"), folder)
+
+
+def save_detector(folder):
+    """One of each kind of layer."""
+    backbone = transformers.RTDetrResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], layer_type="basic", out_indices=[2]
+    )
+    widths = dict.fromkeys(("d_model", "encoder_hidden_dim", "encoder_ffn_dim", "decoder_ffn_dim"), 32)
+    levels = {"encoder_in_channels": [8], "decoder_in_channels": [32], "feat_strides": [8], "encode_proj_layers": [0]}
+    sizes = {"num_feature_levels": 1, "decoder_layers": 1, "num_queries": 4, "initializer_range": 0.2}
+    torch.manual_seed(0)
+    config = transformers.RTDetrConfig(backbone_config=backbone, **widths, **levels, **sizes)
+    transformers.RTDetrForObjectDetection(config).save_pretrained(folder)
+    transformers.RTDetrImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(folder)
+
+
 def save_lora(folder):
     folder.parent.mkdir(exist_ok=True)
     adapters.save(folder, "", adapters.adapt(tiny.model("qwen3"), adapters.QUERY))
@@ -59,16 +82,22 @@ def save_lora(folder):
 STAND_INS = {
     "whisper": (lambda folder: encoder_decoder.original("whisper").save_pretrained(folder), {"dtype": "float32"}),
     "t5": (save_t5, {"max_context": 80}),
-    "VL": (lambda folder: tiny_vision.save(tiny_vision.model("qwen2.5-vl"), folder), {"max_context": 96}),
+    "VL": (save_vl, {"max_context": 96}),
+    "vlm": (save_vl, {"max_context": 96}),
     "all-MiniLM": (lambda folder: tiny_encoders.save("distilbert", folder), {"max_batch": 1}),
     "cross-encoder": (lambda folder: tiny_encoders.save("reranker", folder), {"max_batch": 1}),
     "voice": (lambda folder: tiny_speech.save("custom", folder), {"max_context": 36}),
 }
-SNIPPETS = [page for page in PAGES if blocks(page, "python") and page.name != "serving.md"]  # see test_manual.py
 
 
-@pytest.mark.parametrize("page", SNIPPETS, ids=lambda page: page.name)
-def test_python_runs(page, checkpoint, tmp_path, monkeypatch, no_builds):
+def snippets(page, clients=False):
+    """server/test_manual.py runs the server's clients."""
+    return [block for block in blocks(page, "python") if ("base_url=" in block) == clients]
+
+
+@pytest.fixture
+def made(checkpoint, tmp_path, monkeypatch, no_builds):
+    """The tiny models that were compiled in place of the named ones."""
     compile, load, made = edgellm.compile, edgellm.load, []
 
     def compile_tiny(model, **options):
@@ -87,11 +116,42 @@ def test_python_runs(page, checkpoint, tmp_path, monkeypatch, no_builds):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(edgellm, "compile", compile_tiny)
     monkeypatch.setattr(edgellm, "load", load_tiny)
+    return made
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if snippets(p) and p != RECIPES], ids=lambda page: page.name)
+def test_python_runs(page, made):
     speech.write_wav("talk.mp3", encoder_decoder.noise(0.5))
     for name in ("before.jpg", "after.jpg"):
         Image.new("RGB", (16, 16)).save(name)
     save_lora(Path("adapters/sql"))
     names = {"edgellm": edgellm, "torch": torch}
-    for block in blocks(page, "python"):
+    for block in snippets(page):
         exec(block, names)
     assert made or callable(names["cube"])
+
+
+def test_python_runs_in_the_recipe_for_a_camera(made, monkeypatch):
+    def open_pattern(device, format, opens=av.open):
+        av.ContainerFormat(format)  # which raises if PyAV lacks it
+        return opens("testsrc=size=32x32", format="lavfi")
+
+    monkeypatch.setattr(av, "open", open_pattern)
+    exec(snippets(RECIPES)[0], names := {})
+    assert names["answer"] in ("yes", "no")
+
+
+def test_python_runs_in_the_recipe_for_a_detector(tmp_path, monkeypatch):
+    def compile_here(module, compile=torch.compile, **given):
+        return compile(module, **given | {"options": given["options"] | {"device": "cpu", "target": "sm120"}})
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch, "compile", compile_here)
+    save_detector("PekingU/rtdetr_r18vd")
+    tiny_vision.image(32, 32).save("before.jpg")
+    (_, block), names = snippets(RECIPES), {}
+    with emulating_modules():
+        exec(block, names)
+    expected = names["detector"](**names["processor"](names["image"], return_tensors="pt"))
+    for name in ("logits", "pred_boxes"):
+        torch.testing.assert_close(names["outputs"][name], expected[name], rtol=1e-3, atol=1e-4)

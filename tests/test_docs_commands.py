@@ -26,6 +26,7 @@ import typer
 from emulator.driver import GPU, Driver
 
 import edgellm
+from edgellm.base.options import MAX_DRAFTS
 from edgellm.base.targets import parse_target
 from edgellm.bundle import Bundle
 from edgellm.cli import app
@@ -35,7 +36,7 @@ from edgellm.tools.bench.timing import READ_BLOCK, read_ceiling
 from tests.frontend import test_adapters as adapters
 from tests.server import tiny_models as served
 from tests.server.servers import keeping_process_settings
-from tests.test_docs import PAGES, ROOT, blocks, save_lora
+from tests.test_docs import PAGES, ROOT, blocks, save_lora, save_vl
 
 COMMANDS = typer.main.get_command(app).commands
 # How each of the other lines starts, and why it is not run here.
@@ -43,7 +44,7 @@ NOT_RUN = {
     "make demo": "test_the_demo runs its script",
     "make test": "it is this suite",
     "sudo apt install": "it needs a Jetson",
-    "python3 -m venv --system-site-packages": "test_install.py makes such environments",
+    "python3 -m venv --system-site-packages": "test_jetpack.py runs it",
     "pip install": "test_install.py installs the wheel, the lean set and a git URL",
     "pytest benchmarks": "it needs a GPU",
     "python benchmarks/conversations.py": "it needs a GPU",
@@ -119,12 +120,13 @@ def save_image(path):
 STAND_INS = {
     "MODEL": save_text,
     "HuggingFaceTB/SmolLM2-135M-Instruct": save_text,
+    "Qwen/Qwen3-8B": save_text,
     "benchmarks/shapes/qwen3.5-27b": save_text,
     "my-adapter": save_adapter,
     "adapters/sql": save_lora,
     "openai/whisper-small": save_whisper,
     "Qwen/Qwen3-TTS-12Hz-0.6B-CustomVoice": save_voice,
-    "Qwen/Qwen2.5-VL-7B-Instruct": lambda folder: tiny_vision.save(tiny_vision.model("qwen2.5-vl"), folder),
+    "Qwen/Qwen2.5-VL-7B-Instruct": save_vl,
     "talk.mp3": save_clip,
     "AUDIO...": save_clip,
     "*.m4a": lambda _: [save_clip(name) for name in ("one.m4a", "two.m4a")],
@@ -167,7 +169,8 @@ def exported(given, printed):
         return
     manifest = edgellm.load(folder, "cpu").manifest
     made = manifest.target, manifest.max_batch, manifest.speculate, manifest.dtype, manifest.context
-    asked = given["max_batch"], given["speculate"], given["dtype"] or "float32", given["max_context"] or made[-1]
+    drafts = given["speculate"] or MAX_DRAFTS * (given["draft"] == "ngram")
+    asked = given["max_batch"], drafts, given["dtype"] or "float32", given["max_context"] or made[-1]
     assert made == (target_of(given), *asked)
 
 

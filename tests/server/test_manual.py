@@ -1,4 +1,4 @@
-"""The examples in docs/serving.md run against the real process."""
+"""The examples in docs/serving.md, and the recipe for an agent, run against the real process."""
 
 import json
 import shlex
@@ -11,16 +11,27 @@ import typer
 from edgellm.cli import app
 from tests.server.samples import Order, wav
 from tests.server.servers import KEY, ROOT
-from tests.test_docs import blocks
+from tests.test_docs import RECIPES, blocks, snippets
 
 pytestmark = [pytest.mark.long, pytest.mark.xdist_group("server")]
 PAGE, URL = ROOT / "docs/serving.md", "http://127.0.0.1:8000"
 
 
-def test_the_python_examples(server):
+def run_clients(page, server):
     names = {}
-    for block in blocks(PAGE, "python"):
+    for block in snippets(page, clients=True):
         exec(block.replace(URL, server.url).replace('"unused"', repr(KEY)), names)
+    return names
+
+
+def test_the_agent_calls_its_tool_and_answers(server):
+    names = run_clients(RECIPES, server)
+    assert names["chat"][2]["content"].isdigit()
+    assert (names["reply"].tool_calls, type(names["reply"].content)) == (None, str)
+
+
+def test_the_python_examples(server):
+    names = run_clients(PAGE, server)
     assert Order.model_validate(names["parsed"].model_dump())
     assert Order.model_validate_json(names["call"].function.arguments)
     assert names["message"].content[0].type == "text"
