@@ -60,7 +60,6 @@ def save_vl(folder):
 
 
 def save_detector(folder):
-    """One of each kind of layer."""
     backbone = transformers.RTDetrResNetConfig(
         embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], layer_type="basic", out_indices=[2]
     )

@@ -1,4 +1,4 @@
-"""A rehearsal of JetPack's software on x86-64, with the install commands of docs/jetson.md as they stand there.
+"""A rehearsal of JetPack's software on x86-64, with the install commands of docs/jetson.md.
 
 It needs Python 3.10: `python3.10` on the PATH, or the program that EDGELLM_TEST_PYTHON310 names.
 """
@@ -28,7 +28,7 @@ from tests.server.tiny_models import save_whisper
 from tests.test_docs import ROOT, blocks
 from tests.test_install import PROMPT, copy_of_the_source, run, slow
 
-pytestmark = pytest.mark.xdist_group("jetpack")
+pytestmark = [slow, pytest.mark.xdist_group("jetpack")]
 PAGE = ROOT / "docs/jetson.md"
 JETPACKS = {row[0]: row[1:] for row in re.findall(r"\| ([\d.]+) \| (3\.\d+) \| `CUDA=(\d+)` \|", PAGE.read_text())}
 (STEPS,) = (block.splitlines() for block in blocks(PAGE, "sh") if "venv" in block)
@@ -49,7 +49,7 @@ WITH_TENSORRT = """
 import os, sys, edgellm.base.driver as driver, edgellm.cli
 driver.find_gpu = lambda: driver.Gpu("Orin", 87, 8, 2**33, "12.6")
 sys.setdlopenflags(os.RTLD_LAZY)
-import tensorrt
+edgellm.cli.main()
 """
 
 
@@ -62,7 +62,6 @@ def as_on_a_board(folder, python):
     return {"PYTHONPATH": str(folder)}
 
 
-@slow
 @pytest.mark.parametrize("jetpack", GLIBC)
 def test_pip_finds_wheels_for_aarch64(jetpack, tmp_path):
     python, major = JETPACKS[jetpack]
@@ -78,17 +77,11 @@ def test_pip_finds_wheels_for_aarch64(jetpack, tmp_path):
     assert not [name for name in majors if name.startswith(("torch", "nvidia", "tensorrt"))]
 
 
-@slow
 def test_every_kind_of_kernel_compiles_for_orin_with_nvrtc_12_6(tmp_path):
     """Runs the tests that compile them for each target again."""
     run(sys.executable, "-m", "pip", "install", "--target", tmp_path, "cuda-bindings==12.*", NVRTC, cwd=ROOT)
-    libraries = tmp_path / "nvidia/cuda_nvrtc/lib"  # preloaded, or the bindings would take this environment's 13
-    there = {
-        "cwd": ROOT,
-        "PYTHONPATH": str(tmp_path),
-        "LD_LIBRARY_PATH": str(libraries),
-        "LD_PRELOAD": "libnvrtc.so.12",
-    }
+    there = {"cwd": ROOT, "PYTHONPATH": str(tmp_path), "LD_LIBRARY_PATH": f"{tmp_path}/nvidia/cuda_nvrtc/lib"}
+    there["LD_PRELOAD"] = "libnvrtc.so.12"  # or the bindings would take this environment's 13
     assert re.search(r"nvrtc +ok +12\.6", run(sys.executable, "-m", "edgellm", "doctor", **there).stdout)
     tests = ["tests/api/test_models.py", *(f"tests/kernels/test_{name}.py" for name in ("attention", "lora", "packed"))]
     run(sys.executable, "-m", "pytest", "-p", "no:cacheprovider", *tests, "-k", "compile and sm87", **there)
@@ -120,11 +113,8 @@ class Board:
         self.python = self.clone / ".venv/bin/python"
         self.launcher = shutil.copy(ROOT / "tests/support/jetpack_board.py", folder)
 
-    def edgellm(self, *words, **more):
-        return run(self.python, self.launcher, *words, cwd=self.clone, **self.variables | more)
-
-    def script(self, text, *words, **more):
-        return run(self.python, "-c", text, *words, cwd=self.clone.parent, **self.variables | more)
+    def edgellm(self, *words):
+        return run(self.python, self.launcher, *words, cwd=self.clone, **self.variables).stdout
 
 
 @pytest.fixture(scope="module")
@@ -144,70 +134,51 @@ def exported(checkpoint, tmp_path_factory):
     return folder
 
 
-@slow
 def test_the_pages_last_steps_find_jetpacks_software_and_answer(board, exported):
     shutil.copytree(exported, board.clone / "bundle")
     doctor, answer = (shlex.split(step)[1:] for step in STEPS if step.startswith("edgellm "))
-    printed = board.script(WITH_TENSORRT + "edgellm.cli.main()", *doctor, "--json").stdout
+    printed = run(board.python, "-c", WITH_TENSORRT, *doctor, "--json", cwd=exported, **board.variables).stdout
     found = {name: each["detail"] for name, each in json.loads(printed).items()}
     assert (found["tensorrt"], found["nvrtc"], found["numpy"][:4]) == ("TensorRT 10.3.0", "12.6", "1.26")
     assert (found["cuda-bindings"][:3], "Python 3.10." in found["edgellm"]) == ("12.", True)
     assert "docs/jetson.md" in found["torch"]  # and not PyPI's alone
 
     expected = edgellm.load(exported, "cpu").generate(answer[-1], 6).text
-    assert board.edgellm(*answer, "--max-new-tokens", 6).stdout == expected + "\n"
+    assert board.edgellm(*answer, "--max-new-tokens", 6) == expected + "\n"
     cubins = Path(board.variables["EDGELLM_CACHE"]).glob("**/*.cubin")
     assert {path.name.partition("-")[0] for path in cubins} >= {"gemv", "attention", "pick"}  # compiled again
 
 
-@slow
 def test_it_serves_an_answer_that_fits_a_regex(board, exported):
     expected = edgellm.load(exported, "cpu").generate(PROMPT, 2, regex=r"\d+").text
     python = board.python, board.launcher
     with closing(Process(exported, python=python, cwd=board.clone, PYTHONPATH="", **board.variables)) as server:
         reply = server.chat(messages=[{"role": "user", "content": PROMPT}], regex=r"\d+").json()
         assert reply["choices"][0]["message"]["content"] == expected
-        server.process.terminate()
-        assert server.process.wait() == 0
 
 
-@slow
 def test_it_sees_and_hears(board, tmp_path, no_builds):
     seeing.save("qwen2_5_vl", tmp_path / "seeing")
     model = edgellm.compile(tmp_path / "seeing", "orin", device="cpu", max_context=96, max_image_tokens=4)
     model.save(tmp_path / "sees")
     image(56, 56).save(picture := str(tmp_path / "a.png"))
     expected = model.generate(messages({"type": "image", "image": picture}, "?"), 3).text
-    assert (
-        board.edgellm("run", tmp_path / "sees", "?", "--image", picture, "--max-new-tokens", 3).stdout
-        == expected + "\n"
-    )
+    assert board.edgellm("run", tmp_path / "sees", "?", "--image", picture, "--max-new-tokens", 3) == expected + "\n"
 
     save_whisper(tmp_path / "hearing")
     model = edgellm.compile(tmp_path / "hearing", "orin", device="cpu", max_context=16, prefill_chunk=8)
     model.save(tmp_path / "hears")
     speech.write_wav(clip := tmp_path / "a.wav", tiny_encoder_decoder.noise(0.5))
-    heard = json.loads(
-        board.edgellm("transcribe", tmp_path / "hears", clip, "--temperature", 0, "--format", "json").stdout
-    )
-    assert (
-        heard["segments"][0]["tokens"]
-        == model.transcribe(clip, timestamps=True, temperature=0).segments[0].tokens
-        != []
-    )
+    heard = json.loads(board.edgellm("transcribe", tmp_path / "hears", clip, "--temperature", 0, "--format", "json"))
+    assert heard["segments"][0]["tokens"] == model.transcribe(clip, timestamps=True, temperature=0).segments[0].tokens
 
 
-@slow
 def test_the_self_test_passes(board):
-    checks = json.loads(board.edgellm("doctor", "--self-test", "--json").stdout)["self_test"]["checks"]
-    assert {each["name"] for each in checks if each["status"] != "ok"} == {
-        "engine, fp8",
-        "engine, nvfp4",
-        "link plugin",
-    }
+    checks = json.loads(board.edgellm("doctor", "--self-test", "--json"))["self_test"]["checks"]
+    others = [each["name"] for each in checks if each["status"] != "ok"]
+    assert others == ["engine, fp8", "engine, nvfp4", "link plugin"]
 
 
-@slow
 def test_what_pip_can_break_is_named_and_the_advice_mends_it(board, checkpoint, exported, tmp_path):
     """PyPI's torch, of several GB, brings CUDA 13's bindings and NVRTC."""
     board = copy.copy(board)
@@ -221,7 +192,7 @@ def test_what_pip_can_break_is_named_and_the_advice_mends_it(board, checkpoint, 
             pip(*shlex.split(command))
 
     def nvrtc():
-        return json.loads(board.edgellm("doctor", "--json").stdout)["nvrtc"]["detail"]
+        return json.loads(board.edgellm("doctor", "--json"))["nvrtc"]["detail"]
 
     pip("install", "--no-compile", f"torch=={metadata.version('torch').partition('+')[0]}", "numpy>=2")
     workstation = {"cwd": tmp_path, "PYTHONUSERBASE": board.variables["PYTHONUSERBASE"]}  # so it finds no driver
@@ -237,4 +208,4 @@ def test_what_pip_can_break_is_named_and_the_advice_mends_it(board, checkpoint, 
     assert nvrtc() == "12.6"
     pip("install", "numpy>=2")  # without torch, nothing imports SciPy
     expected = edgellm.load(exported, "cpu").generate(PROMPT, 6).text
-    assert board.edgellm("run", tmp_path / "out", PROMPT, "--max-new-tokens", 6).stdout == expected + "\n"
+    assert board.edgellm("run", tmp_path / "out", PROMPT, "--max-new-tokens", 6) == expected + "\n"

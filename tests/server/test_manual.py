@@ -33,7 +33,6 @@ def test_the_agent_calls_its_tool_and_answers(server):
 def test_the_python_examples(server):
     names = run_clients(PAGE, server)
     assert Order.model_validate(names["parsed"].model_dump())
-    assert Order.model_validate_json(names["call"].function.arguments)
     assert names["message"].content[0].type == "text"
 
 

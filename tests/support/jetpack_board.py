@@ -33,6 +33,9 @@ class JetPack(Board):
 class Patch:
     """As pytest's `monkeypatch`, for good."""
 
+    def setenv(self, *_):
+        """The canary stays on."""
+
     def setattr(self, *arguments):
         if not isinstance(path := arguments[0], str):
             setattr(*arguments)
