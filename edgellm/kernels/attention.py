@@ -82,6 +82,7 @@ def attention_launch(
         return None
     ratio, vector = q.dim(2) // kv_heads, 16 // q.dtype.itemsize
     decode = isinstance(tokens, int) and tokens <= GEMV_ROWS
+    causal = attrs.get("causal", True)
     by_values = (8 if value_size >= 128 else 4, 2) if decode else (ceil_div(value_size, 256),)
     by_rows = (1,) if decode else (4, 2, 1)
     key_stride = round_up(key_size, 2 * vector) + vector
@@ -91,9 +92,9 @@ def attention_launch(
     teams = kv_heads * ceil_div(ratio, 16)  # of blocks that share their rows, in one sequence's decode step
     reach, sequences = attrs["window"] or attrs["chunk"] or capacity, evaluate(batch, largest)
     # Over a long cache a third stage pays or, for a batch, a second block. Over a short one they mostly stand in the
-    # way of the next kernel's blocks.
+    # way of the next kernel's blocks. Cross-attention reads all of its cache, so there the third stage pays too.
     long = decode and teams * ceil_div(reach, tile_sizes[0]) * sequences > 8 * target.multiprocessors
-    deep = [(by_values[0], 3, 1, tile_sizes[0])] if long and sequences == 1 else []
+    deep = [(by_values[0], 3, 1, tile_sizes[0])] if sequences == 1 and (long or (decode and not causal)) else []
     # The first layout that fits, from the fastest down.
     for value_warps, stages, row_warps, tile in [*deep, *product(by_values, (2, 1), by_rows, tile_sizes)]:
         value_stride = round_up(value_size, 16 * value_warps) + vector
@@ -103,7 +104,7 @@ def attention_launch(
         if shared + 16 <= room:
             break
     resident = 3 if not decode else 2 if long and stages < 3 and 2 * (shared + 2048) <= room else 1
-    splits_keys = decode or (attrs.get("causal", True) and reach > PREFILL_SHARE)
+    splits_keys = decode or (causal and reach > PREFILL_SHARE)
     kernel = Kernel.of(
         "attention",
         32 * row_warps * value_warps,
@@ -115,7 +116,7 @@ def attention_launch(
         VALUE_SIZE=value_size,
         CAPACITY=capacity,
         FP8=fp8,
-        CAUSAL=attrs.get("causal", True),
+        CAUSAL=causal,
         WINDOW=attrs["window"],
         CHUNK=attrs["chunk"],
         SCALE=float(attrs["scale"]),

@@ -11,7 +11,8 @@ from edgellm.kernels.matmul import NORMS, Matmul
 
 WARPS = 8
 STAGING_BUDGET = 52 * KIB  # past this, x is read where it lies unless it needs a norm
-LATENCY_BOUND_BYTES = 96 * KIB  # of a matrix for each SM, up to which latency counts for more than bandwidth
+LATENCY_BOUND_BYTES = 100 * KIB  # of a matrix for each SM, up to which latency counts for more than bandwidth
+WHOLE_IN_FLIGHT = 20  # steps of one row that a lane has registers for, with two blocks on an SM
 PACKED_IN_FLIGHT = 5  # steps of two rows, with their scales, that a lane has registers for
 
 
@@ -44,8 +45,16 @@ def _float_layout(m: Matmul, target: Target) -> Layout:
     small = m.weight_rows * m.inner * m.dtype.itemsize <= LATENCY_BOUND_BYTES * sms
     in_flight = (12 if small else 8) // (2 if m.gated else 1)
     # Short matrices need every warp on one tile to fill the GPU. Tall ones save on reductions with fewer.
-    split = WARPS if tiles < 512 else next((n for n in (2, 4) if steps <= n * in_flight), WARPS)
+    split = WARPS if tiles < 448 else next((n for n in (2, 4) if steps <= n * in_flight), WARPS)
     shared = _staging(m)[1] if m.norm or _staging(m)[1] <= STAGING_BUDGET else 0
+    # A short, wide matrix in one wave can all be on its way before its input is ready.
+    if (
+        small
+        and not (m.gated or m.chosen)
+        and tiles <= 2 * sms
+        and in_flight * split < steps <= WHOLE_IN_FLIGHT * split
+    ):
+        return Layout(8, split, WHOLE_IN_FLIGHT, 2)
     # Of the numbers of blocks that leave L1 its room, the one whose last wave is fullest.
     choices = [n for n in (3, 4) if n * shared <= 144 * KIB] or [2]
     resident = min(choices, key=lambda n: round_up(ceil_div(tiles, WARPS // split) * max(1, m.chosen), n * sms))

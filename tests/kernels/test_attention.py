@@ -97,6 +97,13 @@ def test_attention_variants(device, how, kernels, decode):
     check(device, *attention(F32, 4, 2, 32, decode, **how), at=at(decode), kernels=kernels)
 
 
+def test_one_sequence_reads_a_cross_attention_cache_in_three_stages(device):
+    c, out = attention(F16, 20, 20, 64, True, capacity=1500, pasts=(1499,), causal=False)
+    c.ranges["batch"] = c.ranges["batch"]._replace(opt=1, max=1)
+    (node,) = check(device, c, out, at=[{"batch": 1}]).nodes
+    assert dict(node.attrs["launch"].kernel.defines)["STAGES"] == 3
+
+
 @BOTH
 @pytest.mark.parametrize(("dtype", "kernels"), [(F32, "auto"), (F16, "auto"), (BF16, "auto"), (F32, "none")], ids=str)
 def test_an_fp8_cache_is_written_to_the_bit_and_read(device, dtype, kernels, decode):

@@ -21,7 +21,9 @@ def linear(c, x, outputs, bias=False):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "inner", "outputs"), [(F32, 36, 211), (F16, 1024, 40), (BF16, 3304, 24), (F16, 64, 4133)], ids=str
+    ("dtype", "inner", "outputs"),
+    [(F32, 36, 211), (F16, 1024, 40), (BF16, 3304, 24), (F16, 64, 4133), (F16, 5120, 24)],
+    ids=str,
 )
 def test_product_with_residual(device, dtype, inner, outputs):
     c = Case(batch=8)
