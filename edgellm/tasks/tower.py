@@ -15,6 +15,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -104,7 +105,7 @@ def run_tower(machine: Machine, arrays: Mapping[str, NDArray[Any]], sizes: dict[
             inputs["tower_rows"] = device.allocate(result.type.nbytes(tower.largest))
         for value in (value for value in tower.inputs if value.role == "input"):
             device.upload(inputs[value.name], np.ascontiguousarray(arrays[value.name], value.dtype.numpy))
-        machine.run("tower", sizes, inputs["tower_rows"])
+        device.replay(("tower", *sizes.values()), partial(machine.run, "tower", sizes, inputs["tower_rows"]))
         return device.download(inputs["tower_rows"], (rows, result.dim(1)), result.dtype.numpy)
 
 
