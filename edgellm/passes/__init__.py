@@ -119,13 +119,15 @@ def _kernel_passes(target: Target) -> list[Pass]:
     return [sort_experts, partial(choose_kernels, target=target)]
 
 
-def run_passes(module: Module, passes: Sequence[Pass]) -> list[PassReport]:
+def run_passes(module: Module, passes: Sequence[Pass], verify_each: bool = True) -> list[PassReport]:
+    """The last pass is always verified."""
     reports = []
     for step in passes:
         name, start = getattr(step, "func", step).__name__, time.perf_counter()
         matched = step(module)
         try:
-            verify(module)
+            if verify_each or step is passes[-1]:
+                verify(module)
         except CompilerError as error:
             raise CompilerError(f"After the pass {name}: {error}") from None
         reports.append(PassReport(name, matched, round(time.perf_counter() - start, 3)))

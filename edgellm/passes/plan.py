@@ -41,9 +41,9 @@ class Memory:
 class Plan:
     @classmethod
     def of(cls, module: Module, target: Target, manifest: Manifest) -> Plan:
-        return cls(
-            module, target, manifest.kernels, manifest.context, manifest.link, manifest.speculate, manifest.prefix_cache
-        )
+        """Of a bundle. Its export verified the IR after each pass, which would be a third of this call's time."""
+        options = manifest.kernels, manifest.context, manifest.link, manifest.speculate, manifest.prefix_cache
+        return cls(module, target, *options, verify_each=False)
 
     def __init__(
         self,
@@ -54,11 +54,13 @@ class Plan:
         link: str = "split",
         drafts: int = 0,
         prefix_cache: bool = True,
+        verify_each: bool = True,
     ) -> None:
         self.module, self.target, self.context, self.drafts = module, target, context, drafts
         self.largest, self.prefix_cache = {"batch": 1} | module.largest, prefix_cache
         planned = from_json(to_json(module))
-        self.passes = run_passes(planned, target_passes(target, kernels, link, drafts, self.largest["batch"]))
+        passes = target_passes(target, kernels, link, drafts, self.largest["batch"])
+        self.passes = run_passes(planned, passes, verify_each)
         self.programs = planned.graphs
         self.networks = networks_of(planned)
         self.weights = module.inputs("weight")
