@@ -47,6 +47,8 @@ ON_THE_CPU += [(name, "cpu") for name in MORE if SLOW]
 def saved(tmp_path_factory):
     @functools.cache
     def make(name):
+        if name == "llama4":
+            pytest.importorskip("transformers", "5.27")  # 5.17 has an earlier form of this tower, which is refused
         return (folder := tmp_path_factory.mktemp(name)), *seeing.save(name, folder)
 
     return make

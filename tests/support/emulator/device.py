@@ -15,7 +15,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from edgellm.base.artifacts import Artifacts
+from edgellm.base.artifacts import Artifacts, cache_folder
 from edgellm.base.targets import TARGETS
 from edgellm.ir.ops import in_place
 from edgellm.kernels.nvrtc import SOURCES, cubin_key
@@ -56,8 +56,8 @@ def compile_for_host(kernel):
 
 class EmulatedDevice:
     def __init__(self, target=TARGET):
-        self.target, self.artifacts, self.blocks, self.graphs, self.captured = target, Artifacts([]), [], {}, None
-        self.chain = KernelChain()
+        self.target, self.blocks, self.graphs, self.captured = target, [], {}, None
+        self.artifacts, self.chain = Artifacts([cache_folder()]), KernelChain()
 
     @property
     def capturing(self):
