@@ -120,7 +120,7 @@ class Device:
         self._queue("cuMemcpy2DAsync", how)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
-        """`array` may then be changed or dropped.
+        """`array` may then be changed or dropped, unless it is from `allocate_shared`.
 
         A card's driver stages pageable memory before it returns. A board's need not, so there a copy is kept.
         """

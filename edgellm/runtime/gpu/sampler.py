@@ -28,6 +28,9 @@ class GpuSampler:
         rows = max(slots, MAX_DRAFTS + 1 if drafts else 0)
         self.scratch = device.allocate(rows * layout.scratch_bytes(vocabulary))
         self.masks = device.allocate(rows * layout.mask_bytes(vocabulary))
+        pinned, _ = device.allocate_shared(rows * layout.mask_bytes(vocabulary) // 4)
+        self._pinned_masks, self._uploaded = pinned.view(np.uint8).reshape(rows, -1), device.event()
+        self._pinned_masks.fill(0)
         words, self.picks_address = device.allocate_shared(slots * layout.RING * layout.PICK.itemsize // 4)
         picks = words.view(layout.PICK).reshape(slots, layout.RING)
         self.picks: dict[str, NDArray[Any]] = {name: picks[name] for name in layout.PICK.names or ()}
@@ -54,13 +57,18 @@ class GpuSampler:
             self.device.upload(self.marks + slot * marks.nbytes, marks)
 
     def mask(self, allowed: Mapping[int, NDArray[np.uint8]]) -> None:
-        """In one upload, since each would stand between the forward pass and sampling."""
+        """In one upload, since each would stand between the forward pass and sampling.
+
+        It is from pinned memory. From pageable memory, a copy of over 64 KiB may hold the host until the forward pass
+        ends, and the GPU would then idle while the host hands out the last step's tokens.
+        """
         if allowed:
-            first, size = min(allowed), layout.mask_bytes(self.vocabulary)
-            rows = np.zeros((max(allowed) + 1 - first, size), np.uint8)
+            self.device.wait(self._uploaded)
             for row, bits in allowed.items():
-                rows[row - first, : len(bits)] = bits
-            self.device.upload(self.masks + first * size, rows)
+                self._pinned_masks[row, : len(bits)] = bits
+            rows = self._pinned_masks[(first := min(allowed)) : max(allowed) + 1]
+            self.device.upload(self.masks + first * rows.shape[1], rows)
+            self.device.record(self._uploaded)
 
     def sample(self, rows: int, logits: int, cursor: Cursor) -> None:
         self._pick(rows, logits, cursor, [cursor.tokens, 0, self.picks_address], [-1, 1, 1])
