@@ -22,6 +22,7 @@ from edgellm.runtime.cpu.interpreter import run_node
 
 LENGTH = 256  # of a calibration text
 MOST_ROWS = 128
+STATE_BYTES = 2**31  # of the sequences that are sampled together, or an eighth of a large GPU
 HOST_BYTES = 2**30  # of weights that are kept at hand on the CPU. The others are mapped again for each use
 
 
@@ -42,7 +43,8 @@ class FloatModel:
         run_passes(module, [*fusing_passes(), split_head])
         self.body, self.head, self.most_rows = module["decoder"], module["head"], own.options.max_batch
         self.weights, self._kept = Weights(module, own), dict[str, Tensor]()
-        self._room = torch.cuda.mem_get_info()[0] // 2 if self.device.type == "cuda" else HOST_BYTES
+        free, total = torch.cuda.mem_get_info() if self.device.type == "cuda" else (2 * HOST_BYTES, 0)
+        self._room, self.state_room = free // 2, max(STATE_BYTES, total // 8)
 
     def weight(self, value: Value, keep: bool = False) -> Tensor:
         """With `keep`, it stays on the device until `release`, if there is room."""

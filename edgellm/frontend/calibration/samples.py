@@ -15,7 +15,6 @@ from edgellm.generation.chat_template import PROBE, rendered, text_messages
 from edgellm.ir import Value
 from edgellm.ir.ops import state_of
 
-STATE_BYTES = 2**31  # of the sequences that are sampled together
 LETTERS = 4  # in a token of English
 SEED = 0
 
@@ -36,7 +35,7 @@ def sampled(model: FloatModel, tokenizer: Any, rows: int, progress: Callable[[st
     states = [value for value in model.body.inputs if value.is_state]
     each = sum(value.type.substitute({"batch": 1}).nbytes() for value in states)
     done = 0
-    for batch in texts.split(max(1, min(model.most_rows, STATE_BYTES // max(each, 1)))):
+    for batch in texts.split(max(1, min(model.most_rows, model.state_room // max(each, 1)))):
         held = {value: model.given(value, batch) for value in states}
         for past in range(model.length - 1):
             progress(f"Sampling calibration text: {100 * (done + len(batch) * past / model.length) / rows:.0f}%")
