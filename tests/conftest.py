@@ -1,8 +1,10 @@
 import functools
 import gc
+import importlib
 import json
 import logging
 import os
+from importlib.metadata import entry_points
 
 import boards
 import pytest
@@ -21,6 +23,9 @@ from edgellm.runtime.gpu.device import Device
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+if not entry_points(group="torch_dynamo_backends", name="edgellm"):  # a GPU host may run the tests with no install
+    torch._dynamo.register_backend(importlib.import_module("edgellm.backend").backend, "edgellm")
 
 # pytest gives a handler to each logger that does not propagate, and with one here torch describes every traced tensor.
 logging.getLogger("torch.__trace").propagate = True
