@@ -14,14 +14,14 @@ from edgellm.generation.detokenizer import TextStream
 from edgellm.generation.grammar import GrammarCompiler
 from edgellm.generation.prompts import chat_messages, needs_tokenizer
 from edgellm.generation.request import Request
-from edgellm.generation.responses import history
-from edgellm.generation.responses.constraint import answer_grammar
-from edgellm.generation.responses.formats import ChatFormat, Format
-from edgellm.generation.responses.parser import FormatParser, Parser
-from edgellm.generation.responses.structure import Structure
-from edgellm.generation.responses.template_parser import ResponseTemplate, TemplateParser
 from edgellm.tasks.generate import Answer
 from edgellm.tasks.images import image_parts, is_bare
+from edgellm.tasks.responses import history
+from edgellm.tasks.responses.constraint import answer_grammar
+from edgellm.tasks.responses.formats import ChatFormat, Format
+from edgellm.tasks.responses.parser import FormatParser, Parser
+from edgellm.tasks.responses.structure import Structure
+from edgellm.tasks.responses.template_parser import ResponseTemplate, TemplateParser
 
 
 class Chat(NamedTuple):

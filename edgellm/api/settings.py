@@ -10,8 +10,8 @@ from typing import Any, SupportsIndex
 
 from edgellm.base.options import check_flag, check_integer
 from edgellm.errors import EdgeLLMError
-from edgellm.generation.responses.structure import STRUCTURE, Structure
 from edgellm.runtime.sampling import Sampling
+from edgellm.tasks.responses.structure import STRUCTURE, Structure
 
 _SAMPLING = (
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),

@@ -106,7 +106,7 @@ def _structure(schema_file: Path | None, regex: str | None) -> dict[str, Any]:
     """Checked now, so that a bad one is refused before a long compile."""
     given = {"json_schema": schema_file and given_text(None, schema_file), "regex": regex}
     if given := {name: value for name, value in given.items() if value is not None}:
-        from edgellm.generation.responses.structure import Structure
+        from edgellm.tasks.responses.structure import Structure
 
         Structure.of(given)
     return given

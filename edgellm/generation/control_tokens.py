@@ -15,7 +15,7 @@ from typing import Any
 
 from edgellm.errors import EdgeLLMError
 
-# Gemma's vocabulary has these as added tokens, for web pages.
+# Some vocabularies have these as added tokens, for web pages.
 _HTML = re.compile(r"</?(table|caption|t[hdr]|thead|tbody|tfoot|h[1-6]|blockquote|strong|em|[biu]|s|su[bp]|code)>")
 
 

@@ -1,4 +1,4 @@
-"""The logits of given texts, for `logits`, for `verify` and for Whisper's questions about a window."""
+"""The logits of given texts, for `logits`, for `verify` and for a transcriber's questions about a window."""
 
 from __future__ import annotations
 

@@ -12,7 +12,6 @@ from starlette.responses import Response
 
 from edgellm.errors import ContextLengthError, EdgeLLMError
 from edgellm.generation.prompts import Prompt
-from edgellm.generation.responses.structure import ToolCall
 from edgellm.server.context import RequestContext
 from edgellm.server.driver import Delta, Job
 from edgellm.server.errors import ApiError, api_error
@@ -20,6 +19,7 @@ from edgellm.server.fields import Sampled
 from edgellm.server.served import Served
 from edgellm.server.wire import Json, event_stream, json_response
 from edgellm.tasks.generate import Answer, Generation
+from edgellm.tasks.responses.structure import ToolCall
 
 # The settings that a refusal may name, and the fields that they come from on every route.
 SAME_NAMES = "tool_choice", "tools", "regex", "logit_bias", "chat_template_kwargs", "parallel_tool_calls"

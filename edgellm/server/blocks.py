@@ -7,12 +7,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from edgellm.generation.responses.structure import ToolCall
 from edgellm.server.answering import Writer, arguments_of
 from edgellm.server.driver import Delta
 from edgellm.server.served import Served
 from edgellm.server.wire import Json, new_id
 from edgellm.tasks.generate import Answer
+from edgellm.tasks.responses.structure import ToolCall
 
 Kind = Literal["reasoning", "text", "call"]
 

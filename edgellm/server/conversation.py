@@ -8,10 +8,10 @@ from pydantic import Field
 
 from edgellm.api.model import Model
 from edgellm.generation.chat_template import PROBE, rendered
-from edgellm.generation.responses.formats import REASONING_FORMS
 from edgellm.server.errors import bad_field
 from edgellm.server.fields import Function, Sampled
 from edgellm.server.wire import Json
+from edgellm.tasks.responses.formats import REASONING_FORMS
 
 Content = str | Sequence[Json]
 

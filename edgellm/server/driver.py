@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from edgellm.generation.responses.structure import ToolCall
 from edgellm.generation.session import Session
 from edgellm.server.channel import Channel
 from edgellm.tasks.generate import Answer, Generation, Logprob, Stats
+from edgellm.tasks.responses.structure import ToolCall
 
 # A write to a client costs more than its token, and holds the GIL. So where many streams take quick steps, a write
 # has several tokens. With one stream, or with slow steps, each goes out at once.

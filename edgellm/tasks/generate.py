@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from edgellm.generation.detokenizer import TextStream
 from edgellm.generation.request import Request
-from edgellm.generation.responses.parser import Parser
-from edgellm.generation.responses.structure import ToolCall
 from edgellm.generation.session import Session
+from edgellm.tasks.responses.parser import Parser
+from edgellm.tasks.responses.structure import ToolCall
 
 
 @dataclass

@@ -17,8 +17,8 @@ from edgellm import errors
 from edgellm.api import backend, encoder_decoder, model, speech, text_encoder
 from edgellm.api.modules.compiled import CompiledModule
 from edgellm.cli import app
-from edgellm.generation.responses.structure import ToolCall
 from edgellm.tasks.generate import Generation, Logprob, Piece, Stats
+from edgellm.tasks.responses.structure import ToolCall
 from edgellm.tasks.transcribe_options import StreamOptions, TranscribeOptions
 from edgellm.tasks.transcript import Segment, Transcript, Word
 

@@ -12,7 +12,7 @@ import pytest
 from chats import TOOLS, named, tool
 
 from edgellm import EdgeLLMError
-from edgellm.generation.responses import schemas
+from edgellm.tasks.responses import schemas
 
 pytestmark = chats.GROUP
 PICK = {

@@ -10,7 +10,6 @@ from fastapi import Response
 from pydantic import Field
 
 from edgellm.base.options import MAX_LOGPROBS
-from edgellm.generation.responses.structure import ToolCall
 from edgellm.server.answering import Asked, answer, arguments_of
 from edgellm.server.choices import IMPOSSIBLE, ChoiceFields, ChoiceWriter
 from edgellm.server.context import Context
@@ -31,6 +30,7 @@ from edgellm.server.routing import new_router
 from edgellm.server.served import Served
 from edgellm.server.wire import Json, new_id
 from edgellm.tasks.generate import Answer
+from edgellm.tasks.responses.structure import ToolCall
 
 router = new_router()
 FIELDS = {"prompt": "messages", "json_schema": "response_format", "stop": "stop"}

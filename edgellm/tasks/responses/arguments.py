@@ -11,10 +11,10 @@ import json
 import re
 from typing import Any, NamedTuple, NoReturn
 
-from edgellm.generation.responses.cursor import Cursor, MalformedError, Reading
-from edgellm.generation.responses.lark import Lark, literal
-from edgellm.generation.responses.schemas import MAX_SIZE, Schema, json_expression, listed, references, subschemas
-from edgellm.generation.responses.structure import ANNOTATIONS, OBJECT_KEYWORDS
+from edgellm.tasks.responses.cursor import Cursor, MalformedError, Reading
+from edgellm.tasks.responses.lark import Lark, literal
+from edgellm.tasks.responses.schemas import MAX_SIZE, Schema, json_expression, listed, references, subschemas
+from edgellm.tasks.responses.structure import ANNOTATIONS, OBJECT_KEYWORDS
 
 QUOTE = '<|"|>'  # Gemma's, on both sides of a string
 MAX_CHAIN = 100  # of Gemma's keys. Each one's rule names the next, and llguidance recurses through them

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from edgellm.generation.chat_template import PROBE, rendered, text_messages
 from edgellm.generation.grammar import is_kept_from_text
-from edgellm.generation.responses.calls import CALL_FORMS, HARMONY, HERMES, CallForm
-from edgellm.generation.responses.cursor import Markers
+from edgellm.tasks.responses.calls import CALL_FORMS, HARMONY, HERMES, CallForm
+from edgellm.tasks.responses.cursor import Markers
 
 TAIL = 32  # tokens at the end of a prompt that are read for the start of the answer
 

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from edgellm.generation.responses import arguments
-from edgellm.generation.responses.cursor import Cursor, MalformedError, Reading
-from edgellm.generation.responses.lark import Lark, literal
-from edgellm.generation.responses.schemas import Schema, json_expression
-from edgellm.generation.responses.structure import ToolCall
+from edgellm.tasks.responses import arguments
+from edgellm.tasks.responses.cursor import Cursor, MalformedError, Reading
+from edgellm.tasks.responses.lark import Lark, literal
+from edgellm.tasks.responses.schemas import Schema, json_expression
+from edgellm.tasks.responses.structure import ToolCall
 
 
 @dataclass

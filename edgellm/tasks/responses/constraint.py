@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from edgellm.generation.responses.calls import HARMONY, Llama
-from edgellm.generation.responses.formats import Format
-from edgellm.generation.responses.lark import ANY, Lark
-from edgellm.generation.responses.structure import Structure
+from edgellm.tasks.responses.calls import HARMONY, Llama
+from edgellm.tasks.responses.formats import Format
+from edgellm.tasks.responses.lark import ANY, Lark
+from edgellm.tasks.responses.structure import Structure
 
 
 def answer_grammar(form: Format, structure: Structure) -> tuple[str, set[int]]:

@@ -11,8 +11,8 @@ from typing import Any
 
 from edgellm.base.options import check_flag
 from edgellm.errors import EdgeLLMError
-from edgellm.generation.responses import schemas
-from edgellm.generation.responses.schemas import Schema
+from edgellm.tasks.responses import schemas
+from edgellm.tasks.responses.schemas import Schema
 
 STRUCTURE = ("tools", "tool_choice", "parallel_tool_calls", "json_schema", "regex")
 MAX_TOOLS, MAX_TOOLS_SIZE = 256, 500_000  # the size is of all of them, as compact JSON

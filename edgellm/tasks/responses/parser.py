@@ -9,10 +9,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 
-from edgellm.generation.responses.calls import HARMONY, Calls, Llama
-from edgellm.generation.responses.cursor import Cursor, MalformedError, Markers, Reading
-from edgellm.generation.responses.formats import Format
-from edgellm.generation.responses.structure import Structure
+from edgellm.tasks.responses.calls import HARMONY, Calls, Llama
+from edgellm.tasks.responses.cursor import Cursor, MalformedError, Markers, Reading
+from edgellm.tasks.responses.formats import Format
+from edgellm.tasks.responses.structure import Structure
 
 
 class Prose:

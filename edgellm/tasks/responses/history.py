@@ -10,7 +10,7 @@ from typing import Any
 
 from edgellm.errors import EdgeLLMError
 from edgellm.generation.chat_template import REASONING
-from edgellm.generation.responses.calls import HARMONY, CallForm
+from edgellm.tasks.responses.calls import HARMONY, CallForm
 
 Message = dict[str, Any]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable
 
-from edgellm.generation.responses.cursor import Markers
+from edgellm.tasks.responses.cursor import Markers
 
 ANY = "/(?s:.*)/"  # no regex matches a control token
 

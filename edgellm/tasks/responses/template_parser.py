@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import regex  # type: ignore[import-untyped]
 
 from edgellm.generation.detokenizer import MARK
-from edgellm.generation.responses.cursor import MalformedError, Markers, Reading, Sink
-from edgellm.generation.responses.parser import Parser
-from edgellm.generation.responses.structure import Structure
+from edgellm.tasks.responses.cursor import MalformedError, Markers, Reading, Sink
+from edgellm.tasks.responses.parser import Parser
+from edgellm.tasks.responses.structure import Structure
 
 LONGEST_MARKER = 1024  # characters that are held back, at most, as the start of one
 _REASONING = ("thinking", "reasoning", "reasoning_content")
