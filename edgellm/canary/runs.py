@@ -18,7 +18,7 @@ from edgellm.passes.specialise import specialise
 TOKENS = 32  # and any other size that varies
 STEPS, ROUTED_STEPS = 2, 4  # of decode. The second reads the state that the first wrote
 _INDICES = ("tokens", "source", "text", "codes", "frames", "patch_positions", "window_patches", "window_slots", "taps")
-_CONSTANTS = {"adapter": 1, "window_lengths": 4, "patch_grid": 8, "spatial_shapes": 4}
+_CONSTANTS = {"adapter": 1, "window_lengths": 4, "patch_grid": 8, "tile_spatial_shapes": 4}
 
 
 def chains_of(stored: Module, drafts: int) -> list[list[Graph]]:

@@ -18,6 +18,7 @@ from seeing import ONE, TWO
 from tiny_vision import image, messages, video
 
 import edgellm
+from edgellm.canary.trials import parse
 from edgellm.generation.steps import fit_blocks
 from edgellm.ir import DType
 from edgellm.passes.decompose import decompose
@@ -88,6 +89,7 @@ def assert_accurate(model, original, processor, chats):
 def test_one_image_and_two_match_pytorch_in_a_batch(name, where, saved, compiled):
     model, stock = compiled(name, where), saved(name)[1:]
     assert_accurate(model, *stock, [ONE, TWO])
+    assert any(run.program == "tower" and run.checks for trial in parse(model.bundle.canary) for run in trial)
     answers = model.generate_batch([TWO, ONE], 3, stop_tokens=[])
     assert [answer.tokens for answer in answers] == [greedy(*stock, chat, 3) for chat in (TWO, ONE)]
 
