@@ -190,12 +190,11 @@ def test_a_lean_install_answers_about_an_image_and_a_video(name, lean, tmp_path,
     shutil.copytree(ROOT / "tests/support/emulator", tmp_path / "emulator")
     script = """if True:
         import importlib.util, json, sys, edgellm, edgellm.base.driver as driver, edgellm.runtime.gpu.device as gpu
-        from edgellm.runtime.gpu.machine import GpuMachine
         from emulator.device import TARGET, EmulatedDevice
         assert importlib.util.find_spec("torch") is None
         driver.find_gpu = lambda: driver.Gpu("Emulator", TARGET.sm, TARGET.multiprocessors, 2**33, "13.0")
-        gpu.Device, run, ran = lambda found, *_, **__: EmulatedDevice(found.target), GpuMachine.run, []
-        GpuMachine.run = lambda self, name, *rest, **more: ran.append(name) or run(self, name, *rest, **more)
+        gpu.Device, replay, ran = lambda found, *_, **__: EmulatedDevice(found.target), EmulatedDevice.replay, []
+        EmulatedDevice.replay = lambda self, key, work: ran.append(key[0]) or replay(self, key, work)
         model = edgellm.load("bundle")
         ran.clear()
         chats = json.loads(sys.argv[1])
