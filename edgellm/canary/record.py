@@ -63,7 +63,7 @@ class _Recorder:
         self.checked = set(map(groups.index, groups))
         self.runs = trial_of(programs)
         self.needed = {
-            node for graph, calls in zip(programs, self.calls, strict=True) for node in self._of(graph, calls)
+            node for graph, calls in zip(programs, self.calls, strict=True) for node in self._needed_in(graph, calls)
         }
         layers = {n for calls in self.calls for n, call in enumerate(calls) if call in self.needed}
         self.needed |= {calls[n] for calls in self.calls for n in layers}
@@ -71,11 +71,11 @@ class _Recorder:
     def trial(self) -> Trial:
         nodes = [node for graph in Module({"": self.programs[0]}).walk() for node in graph.nodes]
         exact = self._results(Rounding.NONE)
-        short = max((FLOORS.get(value.dtype, 0) for node in nodes for value in node.outputs), default=0)
-        rounded = self._results(Rounding.RESULTS) if short else exact
-        low_bit = short and any(node.attrs.get("quantize_inputs") for node in nodes)
+        epsilon = max((FLOORS.get(value.dtype, 0) for node in nodes for value in node.outputs), default=0)
+        rounded = self._results(Rounding.RESULTS) if epsilon else exact
+        low_bit = epsilon and any(node.attrs.get("quantize_inputs") for node in nodes)
         coarse = self._results(Rounding.LOW_BIT_INPUTS) if low_bit else rounded
-        floor = FP8_CACHE_FLOOR if any(node.op == "quantize_fp8" for node in nodes) else max(short, FLOAT32_FLOOR)
+        floor = FP8_CACHE_FLOOR if any(node.op == "quantize_fp8" for node in nodes) else max(epsilon, FLOAT32_FLOOR)
         for key, expected in exact.items():
             number, layer, output = key
             run, graph, call = self.runs[number], self.programs[number], layer != RESULT and self.calls[number][layer]
@@ -88,7 +88,7 @@ class _Recorder:
                 run.checks.append(Check(layer, output, name, list(shape), routed, limit, wider, expected))
         return self.runs
 
-    def _of(self, graph: Graph, calls: Sequence[Node]) -> list[Node]:
+    def _needed_in(self, graph: Graph, calls: Sequence[Node]) -> list[Node]:
         """The nodes that the checks depend on."""
         noise = [value for call in calls for value in call.outputs if takes_noise(value)]
         own = [value for n, value in enumerate(graph.outputs) if value.op != "call" or not (n or state_of(value))]

@@ -61,7 +61,7 @@ def evaluate(rounding: Rounding, node: Node, operands: Sequence[Any], sizes: Map
             y[..., start : start + rows] = x @ weight[start : start + rows].T
         results = [y if bias is None else y + bias]
     elif node.op == "index_select" and isinstance(operands[0], Tensor):
-        results = run_node(node, [operands[0], operands[1]], sizes)
+        results = run_node(node, operands, sizes)  # a table is widened only in the rows that are read
     else:
         indexed = {"expert_linear": (1,), "attention": (1, 2)}.get(node.op, ())
         given = [_sliced(x) if n in indexed else _whole(x) for n, x in enumerate(operands)]

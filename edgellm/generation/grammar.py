@@ -49,11 +49,11 @@ class GrammarCompiler:
             self.tokenizer = LLTokenizer(_unspellable(backend.to_str()), n_vocab=size, eos_token=self.end)
         except ValueError as error:
             raise EdgeLLMError(f"llguidance cannot use this model's tokenizer: {first_line(error)}.") from None
-        self._unused = lru_cache(KEPT_GRAMMARS)(partial(_matcher, self.tokenizer))
+        self._compiled = lru_cache(KEPT_GRAMMARS)(partial(_matcher, self.tokenizer))
 
     def compile(self, source: str, sampling: Sampling) -> Grammar:
         """For one request. `source` is Lark, or what `LLMatcher.grammar_from_*` gives."""
-        matcher = self._unused(source).deep_copy()
+        matcher = self._compiled(source).deep_copy()
         grammar = Grammar(matcher, sampling, self.vocabulary, self.end, self.tokenizer.vocab_size)
         possible = not matcher.is_error() and grammar.allowed().any()
         if matcher.is_error():
