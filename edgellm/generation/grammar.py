@@ -114,6 +114,7 @@ class Grammar:
         self._all, self._not_first = self._bits((), others=True), self._bits(sampling.begin_suppress_tokens)
         self._stops = self._bits(sampling.stop_tokens) & ~self._bits(banned)
         self._text = self._bits([*banned, *sampling.stop_tokens, end], others=True)
+        self._holes = np.flatnonzero(self._text != 0xFF)  # the few bytes in which it forbids a token
         self._has_stops = bool(self._stops.any())
 
     @property
@@ -129,25 +130,35 @@ class Grammar:
 
     @staticmethod
     def next_masks(grammars: Sequence[Grammar]) -> list[NDArray[np.uint8]]:
-        """The first of each one's `masks`. Several are computed side by side, in llguidance's threads."""
+        """The first of each one's `masks`. Several are computed side by side, in llguidance's threads.
+
+        NumPy gives up the GIL for any work on a whole mask, and a server's other threads then keep it for a while. So
+        the loop over rows touches only a few bytes of each.
+        """
         if len(grammars) < 2:
             return [grammar.masks()[0] for grammar in grammars]
         from llguidance.numpy import fill_next_token_bitmask_par
 
         rows = np.empty((len(grammars), grammars[0]._words), np.int32)
         fill_next_token_bitmask_par(_executor(), [(each._matcher, n) for n, each in enumerate(grammars)], rows)
-        masks = (grammar._restrict(row.data, 0) for grammar, row in zip(grammars, rows, strict=True))
-        return [mask if mask.any() else grammar._all for grammar, mask in zip(grammars, masks, strict=True)]
+        masks = rows.view(np.uint8)[:, : len(grammars[0]._text)]
+        for grammar, mask in zip(grammars, masks, strict=True):
+            grammar._restrict(mask, 0)
+        return [mask if some else each._all for each, mask, some in zip(grammars, masks, masks.max(1), strict=True)]
 
     def allowed(self, ahead: int = 0) -> NDArray[np.uint8]:
         """For the next token, while the matcher is `ahead` drafts past the output."""
-        return self._restrict(self._matcher.compute_bitmask(), ahead)
+        mask = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint8, len(self._text))
+        self._restrict(mask, ahead)
+        return mask
 
-    def _restrict(self, matched: bytes | memoryview, ahead: int) -> NDArray[np.uint8]:
-        mask = np.frombuffer(matched, np.uint8, len(self._text)) & self._text
+    def _restrict(self, mask: NDArray[np.uint8], ahead: int) -> None:
+        """Applies the request's settings to the matcher's mask, in place."""
+        mask[self._holes] &= self._text[self._holes]
         if self._may_stop(ahead) and self._matcher.is_accepting():
             mask |= self._stops
-        return mask if self._count + ahead else mask & ~self._not_first
+        if not self._count + ahead:
+            mask &= ~self._not_first
 
     def masks(self, drafts: Sequence[int] = ()) -> list[NDArray[np.uint8]]:
         """For the next token, and for the one after each draft, up to a draft that cannot be kept.

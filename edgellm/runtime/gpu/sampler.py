@@ -65,7 +65,7 @@ class GpuSampler:
         if allowed:
             self.device.wait(self._uploaded)
             for row, bits in allowed.items():
-                self._pinned_masks[row, : len(bits)] = bits
+                self._pinned_masks[row].data[: len(bits)] = bits.data  # unlike NumPy's copy, it keeps the GIL
             rows = self._pinned_masks[(first := min(allowed)) : max(allowed) + 1]
             self.device.upload(self.masks + first * rows.shape[1], rows)
             self.device.record(self._uploaded)
