@@ -237,7 +237,7 @@ def test_code_that_is_missing_damaged_or_foreign_is_built_again_with_one_line(ca
         Artifacts([path]).store(files(path, suffix)[1].name.partition(".")[0], suffix, b"foreign " * 512)
     (line,) = said()
     assert "since 4 were damaged or would not load. " in line
-    for file in [*files(cache_folder(), "cubin"), *files(cache_folder(), "jit")[:1]]:
+    for file in [*files(cache_folder(), "cubin"), *files(cache_folder(), "runtime")[:1]]:
         file.write_bytes(b"")
     (line,) = said()
     assert "were damaged or would not load. " in line

@@ -16,10 +16,8 @@ from edgellm.lowering.build import Standalone, engine_key, input_name, output_na
 from edgellm.lowering.library import TensorRT
 from edgellm.lowering.worker import build_apart
 from edgellm.plugins.binding import register
+from edgellm.runtime.gpu.runtime_cache import RuntimeCache
 
-# By engine, TensorRT-RTX's finished kernels, and the contexts whose kernels have been saved. Reading or writing such a
-# cache takes host memory that TensorRT-RTX 1.6 never gives back, so a process keeps each one for later loads.
-_JIT_CACHES: dict[str, tuple[Any, set[tuple[int, ...]]]] = {}
 _SHARED = (-1,)  # in place of sizes, for the context that takes any
 
 
@@ -27,7 +25,7 @@ class Engine:
     def __init__(
         self, network: Graph, tensorrt: TensorRT, target: Target, artifacts: Artifacts, frozen: Standalone | None = None
     ) -> None:
-        self.network, self.tensorrt, self.artifacts = network, tensorrt, artifacts
+        self.network, self.tensorrt = network, tensorrt
         self.key = engine_key(network, tensorrt, target, frozen)
         build = partial(build_apart, network, tensorrt, target, True, frozen)
         inputs = [input_name(n) for n, value in enumerate(network.inputs) if not frozen or value.role != "weight"]
@@ -42,7 +40,7 @@ class Engine:
         if any(node.op == "kernel" for node in network.nodes):
             register(tensorrt.api)
         self._configs: dict[bool, Any] = {}
-        self._jit_saved = artifacts.find(self.key, "jit")
+        self._runtime_cache = RuntimeCache(self.key, artifacts)
         with tensorrt.lock:
             tensorrt.take_errors()
             self._runtime = tensorrt.api.Runtime(tensorrt.logger)
@@ -78,7 +76,7 @@ class Engine:
             self._require(context.execute_async_v3(stream), "run")
             self._finished.add(key)
             if new and self.tensorrt.is_rtx:
-                self._save_jit(key)
+                self._runtime_cache.save(key)
 
     def close(self) -> None:
         self._contexts.clear()
@@ -102,21 +100,9 @@ class Engine:
             config.set_execution_context_allocation_strategy(allocation)
             strategies = self.tensorrt.api.DynamicShapesKernelSpecializationStrategy
             config.dynamic_shapes_kernel_specialization_strategy = strategies.LAZY if lazy else strategies.EAGER
-            if self.key not in _JIT_CACHES:
-                cache = config.create_runtime_cache()
-                if self._jit_saved and not cache.deserialize(self._jit_saved):
-                    cache.reset()
-                _JIT_CACHES[self.key] = cache, set()
-            config.set_runtime_cache(_JIT_CACHES[self.key][0])
+            self._runtime_cache.attach(config)
             self._configs[lazy] = config
         return self._configs[lazy]
-
-    def _save_jit(self, context: tuple[int, ...]) -> None:
-        cache, saved = _JIT_CACHES[self.key]
-        if context not in saved or not self._jit_saved:
-            self._jit_saved = bytes(cache.serialize())
-            self.artifacts.remember(self.key, "jit", self._jit_saved)
-            saved.add(context)
 
     def _require(self, succeeded: bool, verb: str) -> None:
         if not succeeded:

@@ -63,7 +63,7 @@ class Driver:
             return call
 
         patch.setattr("edgellm.runtime.gpu.device.keep_overlap", lambda *_: None)  # it edits a real graph's edges
-        patch.setattr("edgellm.runtime.gpu.engine._JIT_CACHES", {})
+        patch.setattr("edgellm.runtime.gpu.runtime_cache._LOADED", {})
         patch.setattr("edgellm.api.model.require_gpu", lambda _: GPU)
         patch.setattr("edgellm.api.modules.executable.require_gpu", lambda _: GPU)
         patch.setattr("edgellm.api.modules.lean.require_gpu", lambda _: GPU)
