@@ -41,16 +41,6 @@ def tables(records: Records) -> Iterator[str]:
         keys = {"name": name, "shape": Path(own["source"]).name}
         yield row(name, *ours, *(milliseconds(records.get(peer.format(**keys))) for peer in PEERS))
     yield "\n| Case | Result |\n|---|---|"
-    for name, own in decoders.items():
-        if batch := own.get("max_batch"):
-            gain = batch["tokens_per_second"] / own["tokens_per_second"]
-            yield row(f"{name}, batch 8", f"{batch['tokens_per_second']:,.0f} tokens/s, {gain:.1f} times batch 1")
-        if drafts := own.get("speculate", {}).get("speculation"):
-            steps = drafts["verify_seconds"] / own["step_seconds"]
-            times = (milliseconds(drafts, f"{part}_seconds") for part in ("draft", "verify"))
-            yield row(f"{name}, 3 drafts", "{} ms to draft; {} ms to verify, or {:.2f} steps".format(*times, steps))
-        if long := own.get("prefill_chunk"):
-            yield row(f"{name}, first token after 2,048", f"{milliseconds(long, 'first_token_seconds')} ms")
     for size, own in cases(records, "test_attention").items():
         found = f"{1e6 * own['step_seconds']:.0f} µs, {own['share_of_ceiling']:.0%} of the ceiling"
         yield row(f"Decode attention alone, 32,768 tokens, heads of {size}", found)

@@ -1,68 +1,42 @@
-"""Decode and prefill, through `generate`, beside the peers."""
+"""Decode, through `generate`, against the read ceiling and beside transformers."""
 
 import timeit
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.util import find_spec
 
 import peers
 import pytest
 import torch
+from conversations import MODELS
 
-from edgellm.tools.bench.measure import Case, generator, measure, profiles, summary
+from edgellm.tools.bench.measure import Case, generator, summary
 
-LONG = {"prefill_chunk": 2048}
+SHARED = "qwen3-0.6b", "llama-3.2-1b", "qwen3-8b", "qwen3-8b-int4", "qwen3.5-27b-nvfp4"
 # The shape, `compile`'s options and the tokens of prompt.
-CASES = {
-    "qwen3-0.6b": ("qwen3-0.6b", {}, 512),
-    "llama-3.2-1b": ("llama-3.2-1b", {}, 512),
-    "qwen3-8b": ("qwen3-8b", LONG | {"max_batch": 8}, 512),
-    "qwen3-8b-int4": ("qwen3-8b", LONG | {"quantize": "int4", "quantize_head": True}, 512),
-    "qwen3.5-27b-nvfp4": ("qwen3.5-27b", LONG | {"quantize": "nvfp4", "speculate": 3, "vision": False}, 512),
-    "gemma-4-31b": ("gemma-4-31b", {"max_context": 8448}, 8192),
-}
+CASES = {name: (*MODELS[name][:2], 512) for name in SHARED}
+CASES["gemma-4-31b"] = "gemma-4-31b", {"max_context": 8448}, 8192
 PROMPTS = {shape: context for shape, _, context in CASES.values()}
-
-
-def warm(model, case):
-    generator(model, replace(case, new_tokens=6))()  # captures the graphs
 
 
 def timed(benchmark, model, case, ceiling):
     generate, runs = generator(model, case), []
-    warm(model, case)
+    generator(model, replace(case, new_tokens=6))()  # captures the graphs
     benchmark.pedantic(lambda: runs.append(generate()), rounds=case.repeats)
     benchmark.extra_info |= summary(model, case, ceiling(), runs)
 
 
-def profiled(model, case):
-    return {"profile": list(map(asdict, profiles(model, case)))}
-
-
 @pytest.mark.parametrize("name", CASES)
 def test_edgellm(benchmark, compiled, ceiling, name):
-    """Further cases share the model, and are kept with its record."""
     shape, options, context = CASES[name]
-    model, case = compiled(shape, **options), Case(context)
-    further = {"speculate": Case(new_tokens=32), "max_batch": Case(batch=8), "prefill_chunk": Case(2048, 2)}
-    further = {option: each for option, each in further.items() if option in options}
-    for each in further.values():
-        warm(model, each)
-    scheduler = model.start().scheduler
-    drafting = scheduler.traits
-    scheduler.traits = plain = replace(drafting, drafts=0)  # a plain step is the same bundle's, with no drafts
-    timed(benchmark, model, case, ceiling)
-    benchmark.extra_info |= profiled(model, case)
-    for option, each in further.items():
-        scheduler.traits = drafting if option == "speculate" else plain
-        benchmark.extra_info[option] = measure(model, each, ceiling()) | profiled(model, each)
+    timed(benchmark, compiled(shape, **options), Case(context), ceiling)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_no_kernels(benchmark, compiled, ceiling, name):
     """Plain layers read the whole cache, so it is made no longer than it must be."""
     shape, options, context = CASES[name]
-    plain = {"kernels": "none", "max_context": context + 128, "max_batch": 1, "speculate": 0, "prefill_chunk": 512}
-    timed(benchmark, compiled(shape, **options | plain), Case(context, 32), ceiling)
+    plain = {"kernels": "none", "max_context": context + 128, "max_batch": 1}
+    timed(benchmark, compiled(shape, **options | plain), Case(context, 8), ceiling)
 
 
 @pytest.mark.parametrize("shape", PROMPTS)
