@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
 END = "<|end of edgellm's grammar|>"  # llguidance needs one EOS token. Ours differ by request, so it gets this one
-MASK_THREADS = 8  # more only wait for the slowest mask
+MASK_THREADS = 4  # a mask takes tens of microseconds, so more take longer to wake than they save
 KEPT_GRAMMARS = 16  # clients send the same few, and a copy costs far less than a compile
 DEAD_END = "it allows no token here that the tokenizer has and the settings do not ban"
 

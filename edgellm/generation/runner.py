@@ -108,11 +108,12 @@ class Runner:
                 self._pick(step.requests, step.slots, events[-1])
         return Launched(step, events)
 
-    def resume(self) -> None:
-        """Once a step's tokens are in its requests, queues what the step behind it has held back for them."""
+    def resume(self) -> bool:
+        """Once a step's tokens are in its requests, queues what the step behind it has held back for them, if any."""
         held, self._held = self._held, None
         if held:
             held()
+        return held is not None
 
     def collect(self, launched: Launched) -> list[list[Pick]]:
         """Waits for a step, and gives each of its requests' tokens. Those of the steps before must be in them."""

@@ -200,18 +200,23 @@ class Session:
             self._arrivals.popleft()
         if not self._launched:
             self._launched.extend(filter(None, map(self.runner.launch, self.scheduler.schedule())))
-        if len(self._launched) == 1 and (step := self.scheduler.follow(self._launched[0].step)):
-            self._launched.extend(filter(None, [self.runner.launch(step)]))
-        if self._launched:
-            self._collect()
-        # A step that had to wait for these tokens is queued before the callers get them, and take their time.
-        if not self._launched and self.scheduler.policy and (step := self.scheduler.follow(None)):
+        if len(self._launched) == 1:
+            self._follow()
+        masked = bool(self._launched) and self._collect()
+        # The callers take their time over these tokens, so the GPU is first given more to do: if grammars' masks have
+        # used up much of the running step's time, or if a step had to wait for the tokens.
+        if masked or (self.scheduler.policy and not self._launched):
+            self._follow()
+
+    def _follow(self) -> None:
+        if step := self.scheduler.follow(self._launched[-1].step if self._launched else None):
             self._launched.extend(filter(None, [self.runner.launch(step)]))
 
-    def _collect(self) -> None:
+    def _collect(self) -> bool:
+        """Whether the next step was waiting for these tokens, to compute its masks."""
         launched = self._launched.popleft()
         self.scheduler.complete(launched.step, self.runner.collect(launched))
-        self.runner.resume()
+        return self.runner.resume()
 
 
 def _close(machine: Machine, owner: int) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -196,3 +197,18 @@ def test_a_masked_request_goes_on_after_another_callers_interrupt(monkeypatch):
         session.step()
     assert [each.token for each in request.output] == expected_tokens(target, request, PATTERN)
     assert request.output[-1].token == STOP
+
+
+def test_the_gpu_has_another_forward_pass_while_the_callers_read_a_masked_step():
+    """Its sampling is still held back then, and must outlast another caller's use of the logits."""
+    model, target = model_on("reference", "ngram-rings")
+    session, request = model.start(), request_of(model, [1, 2], "[a-c]{9}", drafts=0)
+    session.submit(request)
+    with mock.patch.object(session.runner, "decode", wraps=session.runner.decode) as forward:
+        while len(request.output) < 3:
+            session.step()
+    assert 1 + forward.call_count == 3 + 2  # the prefill gave the first token
+    model.logits([3, 4, 5])
+    while not request.finished:
+        session.step()
+    assert [each.token for each in request.output] == expected_tokens(target, request, "[a-c]{9}")
