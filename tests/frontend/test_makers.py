@@ -78,11 +78,10 @@ def test_modelopt_simulates_the_awq_model_that_we_decode(tmp_path, kind):
     arrays, made = dict(SIMULATED[kind]), cases.model(kind, cases.SIMULATED[kind])
     simulated, decoded, settings = (arrays.pop(key) for key in ("simulated", "decoded", "settings"))
     assert tiny.error(decoded, simulated) < 1e-4
-    assert tiny.error(tiny.logits(made, cases.IDS)[cases.KEPT], simulated) > 1e-3
+    assert tiny.error(tiny.logits(made, cases.IDS), simulated) > 1e-3
 
     made.config.save_pretrained(tmp_path)
     (tmp_path / "hf_quant_config.json").write_bytes(settings.tobytes())
     tensors = formats.stored(made) | {key: torch.from_numpy(array) for key, array in arrays.items()}
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
-    read = tiny.logits(dequantized_model(str(tmp_path), "float32", False), cases.IDS)
-    assert tiny.error(read[cases.KEPT], simulated) < 1e-4
+    assert tiny.error(tiny.logits(dequantized_model(str(tmp_path), "float32", False), cases.IDS), simulated) < 1e-4

@@ -30,7 +30,6 @@ KINDS = {
 }
 CASES = [(name, kind) for name in formats.FORMATS for kind in KINDS]
 STATIC_INPUTS = ["modelopt-nvfp4", "modelopt-fp8", "modelopt-mixed", "ct-nvfp4", "ct-fp8"]
-KEPT = slice(3, None, 4)  # the positions whose simulated logits are recorded
 SIMULATED = {  # in modelopt-awq, with one layer of each kind
     "qwen3": SMALL | {"num_hidden_layers": 1},
     "qwen3.5": SMALL | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},

@@ -130,7 +130,7 @@ def simulate_modelopt_awq(model, folder):
     simulated = tiny.logits(smoothed, cases.IDS)
     export_hf_checkpoint(model, export_dir=folder)
     decoded = tiny.logits(load(decode("modelopt", folder, folder / "decoded")), cases.IDS)
-    np.savez(folder / "logits.npz", simulated=simulated[cases.KEPT], decoded=decoded[cases.KEPT])
+    np.savez(folder / "logits.npz", simulated=simulated, decoded=decoded)
 
 
 def decode_ct(folder):
