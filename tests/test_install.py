@@ -76,11 +76,7 @@ def lean(tmp_path_factory):
 
 def assert_a_bare_board_answers(environment, bundle, folder):
     """The bundle comes without engines and lacks a kernel, and no program is on the PATH."""
-    model = edgellm.load(bundle, "cpu")
-    expected = model.generate(PROMPT, 6).text
-    # The emulator, unlike a GPU, needs g++ for each new kernel. This leaves them in its cache.
-    assert emulated(model).generate(PROMPT, 6).text == expected
-
+    expected = edgellm.load(bundle, "cpu").generate(PROMPT, 6).text
     shutil.copytree(bundle, folder / "bundle", ignore=shutil.ignore_patterns("engines", "pick-*"))
     shutil.copytree(ROOT / "tests/support/emulator", folder / "emulator")
     command = (
@@ -90,8 +86,10 @@ def assert_a_bare_board_answers(environment, bundle, folder):
         "bundle",
         PROMPT,
     )
-    done = run(*command, "--max-new-tokens", 6, cwd=folder, PATH="", EDGELLM_CACHE=str(folder / "cache"))
-    assert done.stdout == expected + "\n"
+    # The emulator, unlike a GPU, needs g++ for each new kernel. A first run leaves them in its own cache.
+    for cache, path in (("first", os.environ["PATH"]), ("cache", "")):
+        done = run(*command, "--max-new-tokens", 6, cwd=folder, PATH=path, EDGELLM_CACHE=str(folder / cache))
+        assert done.stdout == expected + "\n"
     assert len(list(folder.glob("cache/**/*.engine"))) == len(list(bundle.glob("engines/*.engine"))) > 0
     assert list(folder.glob("cache/**/pick-*.cubin"))
 
