@@ -86,7 +86,7 @@ def assert_a_bare_board_answers(environment, bundle, folder):
         "bundle",
         PROMPT,
     )
-    # The emulator, unlike a GPU, needs g++ for each new kernel. A first run leaves them in its own cache.
+    # The emulator, unlike a GPU, needs g++ for each new kernel. A run with the PATH compiles them first.
     for cache, path in (("first", os.environ["PATH"]), ("cache", "")):
         done = run(*command, "--max-new-tokens", 6, cwd=folder, PATH=path, EDGELLM_CACHE=str(folder / cache))
         assert done.stdout == expected + "\n"
