@@ -17,7 +17,9 @@ import edgellm
 from edgellm.base.artifacts import Artifacts
 from edgellm.base.targets import parse_target
 from edgellm.errors import DeviceError, EdgeLLMError, OutOfMemoryError
-from edgellm.lowering import worker
+from edgellm.lowering import build, worker
+from edgellm.lowering.library import find_tensorrt
+from edgellm.passes.plan import Plan
 from edgellm.runtime.gpu.device import UPLOADING_BYTES, Device
 from edgellm.tools.bench.timing import READ
 from edgellm.tools.environment import examine
@@ -108,3 +110,21 @@ def test_any_other_such_tensor_is_refused_where_tensorrt_would(tmp_path, monkeyp
 def test_the_small_boards_have_their_own_memory(cli_json, checkpoint):
     assert cli_json("check", checkpoint, "--target", "Orin Nano")["available_memory"] == 7620 * KIB**2
     assert (parse_target("orin_nx").name, parse_target("orin-nx").memory) == ("sm87", 15656 * KIB**2)
+
+
+def test_the_builder_gets_a_quarter_of_a_boards_memory(monkeypatch):
+    c, limits, tensorrt = Case(), [], find_tensorrt(gpu_present=False)
+    monkeypatch.setattr(tensorrt.api.IBuilderConfig, "set_memory_pool_limit", lambda *given: limits.append(given[2]))
+    graph = c.module_of(c.op("cumsum", c.input(BF16, 4), axis=0)).graphs["main"]
+    for target in ("orin-nano", "sm120"):
+        build.build_engine(graph, tensorrt, parse_target(target), on_gpu=False)
+    assert limits == [1905 * KIB**2]
+
+
+@pytest.mark.parametrize("quantize", [None, "fp8", "nvfp4"])
+def test_thors_tensorrt_gets_no_sibling_gemms_to_fuse(quantize, no_builds):
+    """Its fusions of them are reported to miscompile there. A layer's seven projections are four GEMMs."""
+    model = edgellm.compile(tiny.model("qwen3", intermediate_size=128).bfloat16(), "thor", quantize=quantize)
+    prefill = Plan.of(model.module, parse_target("thor"), model.manifest).programs["prefill"]
+    networks = {node.attrs["graph"] for node in prefill.nodes if node.op == "engine"}
+    assert sum(node.op.endswith("linear") for graph in networks for node in graph.nodes) == 4
