@@ -258,6 +258,10 @@ def soak(folder: Path, device: str = "cuda", requests: int = 2000, clients: int 
     outcomes: Counter[str] = Counter()
     resident, free, quarter = [], [], requests // 4
     with started(folder, device) as server, free_gpu_memory(device) as free_memory, ThreadPoolExecutor(clients) as pool:
+        for rows in range(1, int(server.metric("edgellm_slots")) + 1):  # a batch size takes memory at its first use
+            batch = {"prompt": ["a"] * rows, "max_tokens": rows + 1, "ignore_eos": True}
+            status, _ = server.read("/v1/completions", batch)
+            outcomes.update([f"error {status}"] * (status != 200))
         for start in range(-quarter, 4 * quarter, quarter):
             found = Counter(pool.map(lambda n: outcome(server, n + quarter, tokens), range(start, start + quarter)))
             outcomes += found if start >= 0 else Counter({k: v for k, v in found.items() if k.startswith("error")})
